@@ -1,0 +1,125 @@
+//! The compiled policy: one immutable array of 64-bit cells that holds a byte automaton.
+//!
+//! Every question is a key, fed from [`State::ROOT`]:
+//!
+//! | key | bytes |
+//! |---|---|
+//! | file | [`tag::FILE`], the filesystem's key (4 bytes, little endian), then the path below the filesystem's root; a directory's name ends in `/` |
+//! | address | [`tag::ADDRESS`], 16 bytes of IPv6 or IPv4-mapped address, the port (big endian) |
+//! | abstract socket | [`tag::ABSTRACT`], the name without its leading NUL |
+//! | command | [`tag::COMMAND`] or [`tag::PIPED_COMMAND`], the program as a path or a base name, then NUL and the argument for each argument |
+//!
+//! States overlap in the array (row displacement). For a state at `base`:
+//!
+//! | cell | high half | low half |
+//! |---|---|---|
+//! | `base` | [`HEADER`] plus the index of its record | the next state for bytes without a cell |
+//! | `base + 1 + byte` | `base`, if the cell is this state's | the next state |
+//!
+//! Unused cells are [`EMPTY`]. Records lie beyond the last cell that any state can reach.
+
+use crate::verdict::Right;
+
+/// Marks a state's header, so that it is never taken for a neighbour's transition.
+pub const HEADER: u32 = 1 << 31;
+/// A cell that belongs to no state.
+pub const EMPTY: u64 = u64::MAX;
+
+/// The first byte of a key.
+pub mod tag {
+    pub const FILE: u8 = b'f';
+    pub const ADDRESS: u8 = b'n';
+    pub const ABSTRACT: u8 = b'a';
+    pub const COMMAND: u8 = b'c';
+    /// A command whose standard input is a pipe.
+    pub const PIPED_COMMAND: u8 = b'p';
+}
+
+/// Filesystem keys with a fixed meaning: every instance of these types is judged as the host's.
+pub mod fs_key {
+    /// No key: a filesystem that the controller hasn't seen.
+    pub const NONE: u32 = 0;
+    pub const PROC: u32 = 1;
+    pub const DEVPTS: u32 = 2;
+    pub const SYSFS: u32 = 3;
+    pub const MQUEUE: u32 = 4;
+    /// Keys from here on are handed out by the controller, and never twice.
+    pub const FIRST_DYNAMIC: u32 = 16;
+}
+
+/// The cells of a record. It starts with one `Ruling` for each [`Right`].
+pub mod record {
+    /// Two directories have the same class if the enforcing layers treat everything in them alike.
+    pub const MOVE_CLASS: u32 = 6;
+    /// The number of the approved target that this is, or 0.
+    pub const GRANT: u32 = 7;
+    /// A set of the flags below.
+    pub const FLAGS: u32 = 8;
+    pub const CELLS: u32 = 9;
+
+    /// The table has no such filesystem. Every right is denied by the floor.
+    pub const UNKNOWN_FILESYSTEM: u64 = 1;
+    /// A refused `Connect` is an expected probe (a resolver's cache daemon), and isn't reported.
+    pub const QUIET: u64 = 2;
+}
+
+/// A state: the index of its header, and flags that save the kernel further look-ups.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(transparent)]
+pub struct State(pub u32);
+
+impl State {
+    pub const ROOT: Self = Self(0);
+    pub const BASE_MASK: u32 = (1 << 24) - 1;
+    /// No byte other than `/` or NUL leaves this state, so the rest of a name can be skipped.
+    pub const NAME_SETTLED: u32 = 1 << 30;
+    /// No byte leaves this state. It implies [`Self::NAME_SETTLED`].
+    pub const FINAL: u32 = 1 << 31;
+
+    /// The flag which says that no layer objects to `right`.
+    pub const fn clear_flag(right: Right) -> u32 {
+        1 << (24 + right as u32)
+    }
+
+    pub const fn base(self) -> u32 {
+        self.0 & Self::BASE_MASK
+    }
+
+    /// Whether all of `flags` are set.
+    pub const fn has(self, flags: u32) -> bool {
+        self.0 & flags == flags
+    }
+}
+
+/// A table in memory or in a map. `None` means a missing cell, which callers treat as a denial.
+pub trait Table {
+    fn cell(&self, index: u32) -> Option<u64>;
+
+    /// The automaton's step.
+    #[inline(always)]
+    fn step(&self, state: State, byte: u8) -> Option<State> {
+        let base = state.base();
+        let cell = self.cell(base + 1 + u32::from(byte))?;
+        if (cell >> 32) as u32 == base {
+            return Some(State(cell as u32));
+        }
+        Some(State(self.cell(base)? as u32))
+    }
+
+    /// Cell `field` of the state's record: a [`Right`], or a constant of [`record`].
+    #[inline(always)]
+    fn field(&self, state: State, field: u32) -> Option<u64> {
+        let header = self.cell(state.base())?;
+        self.cell(((header >> 32) as u32 & !HEADER) + field)
+    }
+
+    fn feed(&self, state: State, bytes: &[u8]) -> Option<State> {
+        bytes.iter().try_fold(state, |state, &byte| self.step(state, byte))
+    }
+}
+
+impl Table for [u64] {
+    fn cell(&self, index: u32) -> Option<u64> {
+        self.get(index as usize).copied()
+    }
+}

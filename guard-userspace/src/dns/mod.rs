@@ -1,0 +1,1 @@
+//! Host name rules: the resolver that guarded scopes talk to.

@@ -1,0 +1,1 @@
+//! The formats of agent harnesses: their hooks, settings and audits.

@@ -1,0 +1,1 @@
+//! Turns audit events into a policy.
