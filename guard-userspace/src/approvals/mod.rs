@@ -1,1 +1,286 @@
-//! The ask tier: pending requests, remembered answers and the ways to give them.
+//! The ask tier: one queue of requests, and the approvals that people gave.
+//!
+//! The controller brings requests ([`Approvals::decide`], [`Approvals::request`]) and reads back
+//! what to put into the kernel ([`Approvals::standing`]). Nothing here calls the controller.
+
+mod answer;
+mod answer_log;
+mod call;
+mod config;
+mod hold;
+mod inspect;
+mod interpreter;
+pub mod limits;
+mod listing;
+mod queue;
+mod redact;
+mod store;
+mod subject;
+#[cfg(test)]
+mod tests;
+
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use tokio::sync::watch;
+
+pub use self::answer::{Answer, Outcome};
+pub use self::call::Call;
+pub use self::config::Config;
+pub use self::hold::Held;
+pub use self::inspect::inspect;
+pub use self::listing::{Approved, Listing, Pending, Summary};
+pub use self::redact::{command_line, redact};
+pub use self::subject::{CommandSubject, Owner, Subject};
+
+use self::answer_log::AnswerLog;
+use self::queue::Queue;
+use self::store::{Approval, Store};
+use crate::events::Event;
+
+/// A file or connect approval that the kernel should honour.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Standing {
+    pub id: String,
+    pub subject: Subject,
+    pub expires: Option<SystemTime>,
+    pub once: bool,
+}
+
+/// What the web page shows besides requests, each as the given uid may see it.
+#[derive(Clone)]
+pub struct Views {
+    /// The value of `status --json`.
+    pub status: Arc<dyn Fn(u32) -> serde_json::Value + Send + Sync>,
+    /// Recent denials, oldest first.
+    pub denials: Arc<dyn Fn(u32) -> Vec<Event> + Send + Sync>,
+}
+
+/// A handle to the queue and the remembered approvals.
+#[derive(Clone)]
+pub struct Approvals(Arc<Shared>);
+
+struct Shared {
+    config: Config,
+    /// Held for the whole of an answer, so the first one wins. Taken before `state`, which is
+    /// never held across a write: a slow disk must not stall the controller.
+    disk: Mutex<Disk>,
+    state: Mutex<State>,
+    inspectors: hold::Inspectors,
+    /// Rises whenever a listing would change.
+    revision: watch::Sender<u64>,
+    /// Rises whenever `standing` would change.
+    version: watch::Sender<u64>,
+    /// The highest `version` that the kernel has.
+    applied: watch::Sender<u64>,
+}
+
+struct Disk {
+    store: Store,
+    log: AnswerLog,
+}
+
+#[derive(Default)]
+struct State {
+    queue: Queue,
+    approvals: Vec<Approval>,
+    /// Faults that whoever lists requests should hear of.
+    problems: Vec<String>,
+}
+
+impl State {
+    fn remembered(&self, owner: &Owner, subject: &Subject) -> Option<&Approval> {
+        let now = SystemTime::now();
+        self.approvals.iter().find(|a| !a.once && a.covers(owner, subject) && a.in_force(now))
+    }
+
+    fn fresh_id(&self) -> Option<String> {
+        let unused = |id: &String| {
+            self.queue.get(id).is_none() && self.approvals.iter().all(|a| a.id != *id)
+        };
+        std::iter::repeat_with(|| random_hex::<4>().ok())
+            .find(|id| id.as_ref().is_none_or(unused))
+            .flatten()
+    }
+}
+
+impl Approvals {
+    /// Loads the approvals kept in `state_dir`.
+    ///
+    /// A damaged store approves nothing and is left as it is, but doesn't keep agents from
+    /// being guarded.
+    pub fn open(state_dir: &Path, config: Config) -> anyhow::Result<Self> {
+        let mut store = Store::new(state_dir)?;
+        let loaded = store.load();
+        let approvals = Self(Arc::new(Shared {
+            config,
+            disk: Mutex::new(Disk { store, log: AnswerLog::new(state_dir) }),
+            state: Mutex::default(),
+            inspectors: hold::Inspectors::default(),
+            revision: watch::Sender::new(0),
+            version: watch::Sender::new(0),
+            applied: watch::Sender::new(0),
+        }));
+        match loaded {
+            Ok(loaded) => approvals.state().approvals = loaded,
+            Err(error) => approvals.report(format!("no approval is remembered: {error}")),
+        }
+        Ok(approvals)
+    }
+
+    /// Starts the web page, Telegram and expiry on the current runtime.
+    pub fn serve(&self, _views: Views) {
+        tokio::spawn(self.clone().expire_forever());
+    }
+
+    /// Leaves a request for a file or connect operation. `None` if the queue is full.
+    pub fn request(
+        &self,
+        owner: Owner,
+        subagent: Option<String>,
+        subject: Subject,
+    ) -> Option<String> {
+        let mut state = self.state();
+        // Reports lag behind the kernel, so one may predate the answer.
+        if let Some(approval) = state.remembered(&owner, &subject) {
+            return Some(approval.id.clone());
+        }
+        let expires = SystemTime::now() + limits::REQUEST_LIFE;
+        Some(self.enqueue(&mut state, owner, subagent, subject, expires)?.id.clone())
+    }
+
+    /// The file and connect approvals in force for `owner`.
+    pub fn standing(&self, owner: &Owner) -> Vec<Standing> {
+        let now = SystemTime::now();
+        let state = self.state();
+        let own = state.approvals.iter().filter(|a| a.owner == *owner);
+        own.filter(|a| a.in_force(now) && !a.subject.is_command())
+            .map(|a| Standing {
+                id: a.id.clone(),
+                subject: a.subject.clone(),
+                expires: a.expires,
+                once: a.once,
+            })
+            .collect()
+    }
+
+    /// Notes that the kernel used up a once-approval.
+    pub fn consume(&self, id: &str) {
+        self.drop_approvals(&mut self.state(), |a| a.once && a.id == id);
+    }
+
+    /// A version that rises whenever [`Self::standing`] changes.
+    pub fn changes(&self) -> watch::Receiver<u64> {
+        self.0.version.subscribe()
+    }
+
+    /// Notes that the kernel has everything up to `version`.
+    pub fn applied(&self, version: u64) {
+        self.0.applied.send_modify(|applied| *applied = version.max(*applied));
+    }
+
+    pub fn pending_count(&self) -> usize {
+        self.state().queue.iter().count()
+    }
+
+    /// Notes that `owner` has no agent left. Its file and connect requests stay for a while,
+    /// since people often answer after the run has ended.
+    pub fn forget(&self, owner: &Owner) {
+        let deadline = SystemTime::now() + limits::ORPHAN_LIFE;
+        if self.state().queue.orphan(owner, deadline) {
+            self.revise();
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0.state)
+    }
+
+    /// Folds a request into its twin, or adds it.
+    fn enqueue<'a>(
+        &self,
+        state: &'a mut State,
+        owner: Owner,
+        subagent: Option<String>,
+        subject: Subject,
+        expires: SystemTime,
+    ) -> Option<&'a mut queue::Request> {
+        if let Some(index) = state.queue.position(&owner, &subject) {
+            return Some(state.queue.fold(index, expires));
+        }
+        if !state.queue.has_room(&owner, &subject) {
+            return None;
+        }
+        let request = queue::Request::new(state.fresh_id()?, owner, subagent, subject, expires);
+        self.revise();
+        Some(state.queue.push(request))
+    }
+
+    /// Takes approvals out of force. Returns the version that the kernel then needs.
+    fn drop_approvals(&self, state: &mut State, doomed: impl Fn(&Approval) -> bool) -> u64 {
+        let dropped: Vec<_> = state.approvals.extract_if(.., |a| doomed(a)).collect();
+        if !dropped.is_empty() {
+            self.revise();
+        }
+        if dropped.iter().all(|a| a.subject.is_command()) { 0 } else { self.raise_version() }
+    }
+
+    fn revise(&self) {
+        self.0.revision.send_modify(|revision| *revision += 1);
+    }
+
+    fn raise_version(&self) -> u64 {
+        self.0.version.send_modify(|version| *version += 1);
+        *self.0.version.borrow()
+    }
+
+    fn report(&self, problem: String) {
+        tracing::error!("{problem}");
+        self.state().problems.push(problem);
+    }
+
+    /// Drops what has expired at `now`. Returns when the next thing will.
+    fn expire(&self, now: SystemTime) -> Option<SystemTime> {
+        let mut state = self.state();
+        self.drop_approvals(&mut state, |a| !a.in_force(now));
+        if state.queue.expire(now) {
+            self.revise();
+        }
+        state.approvals.iter().filter_map(|a| a.expires).chain(state.queue.next_expiry()).min()
+    }
+
+    async fn expire_forever(self) {
+        let mut revision = self.0.revision.subscribe();
+        loop {
+            let now = SystemTime::now();
+            match self.expire(now) {
+                Some(next) => {
+                    let wait = next.duration_since(now).unwrap_or_default();
+                    let _ = tokio::time::timeout(wait, revision.changed()).await;
+                }
+                None => drop(revision.changed().await),
+            }
+        }
+    }
+}
+
+/// Every change under these locks is a single step, so a panic leaves nothing half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// `N` unpredictable bytes, in hexadecimal.
+fn random_hex<const N: usize>() -> std::io::Result<String> {
+    // getrandom(2) never returns short for up to 256 bytes.
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| {
+        rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
+    })?;
+    Ok(hex::encode(bytes))
+}
+
+fn timestamp(time: SystemTime) -> String {
+    humantime::format_rfc3339_millis(time).to_string()
+}

@@ -1,0 +1,45 @@
+//! Every limit of the ask tier. docs/approvals.md lists them.
+
+use std::time::Duration;
+
+const MINUTE: Duration = Duration::from_secs(60);
+
+/// Pending requests of one agent in one workspace. Commands are counted apart from files and
+/// connections, here and in the next two limits, so that a `grep -r` can't crowd them out.
+pub const PENDING_PER_OWNER: usize = 32;
+/// Pending requests of one user.
+pub const PENDING_PER_USER: usize = 128;
+/// Pending requests on the machine.
+pub const PENDING_IN_ALL: usize = 1024;
+/// Processes held for one request.
+pub const WAITERS_PER_REQUEST: usize = 64;
+/// Approvals in force for one user.
+pub const APPROVALS_PER_USER: usize = 1024;
+
+/// How long a command is held, unless configured.
+pub const DEFAULT_TIMEOUT: Duration = MINUTE.saturating_mul(2);
+/// The longest time-out that can be configured.
+pub const MAX_TIMEOUT: Duration = MINUTE.saturating_mul(24 * 60);
+/// The longest `--for`.
+pub const MAX_DURATION: Duration = MINUTE.saturating_mul(366 * 24 * 60);
+/// How long a file or connect request stays after its last attempt.
+pub const REQUEST_LIFE: Duration = MINUTE.saturating_mul(60);
+/// How long such a request outlives its agent.
+pub const ORPHAN_LIFE: Duration = MINUTE.saturating_mul(15);
+/// How long an unused `--once` approval lasts.
+pub const ONCE_LIFE: Duration = MINUTE.saturating_mul(60);
+/// How long an answer waits for the kernel to have it.
+pub const APPLY_WAIT: Duration = Duration::from_secs(15);
+/// How long a listing waits for a change.
+pub const LONG_POLL: Duration = Duration::from_secs(20);
+
+/// Processes of one user that are inspected at one time. The others wait their turn.
+pub const INSPECTORS_PER_USER: usize = 4;
+/// How long an inspection may take, its wait included.
+pub const INSPECTION_TIME: Duration = MINUTE.saturating_mul(2);
+/// The largest program or script that can be approved.
+pub const MAX_PROGRAM_BYTES: u64 = 1 << 30;
+/// Bytes of a command that are shown. An approval binds the rest too.
+pub const SHOWN_BYTES: usize = 16_384;
+/// Size at which the log of answers is rotated.
+pub const ANSWER_LOG_BYTES: u64 = 8 << 20;
