@@ -1,0 +1,150 @@
+//! Finds known agent programs that run outside every guard.
+//!
+//! Programs are known by name, so this shows who forgot the guard. It isn't a boundary: a renamed
+//! program isn't seen.
+
+use std::collections::HashMap;
+use std::fs::{self, File};
+use std::io::Read;
+use std::path::Path;
+
+/// The values of the `program` label.
+const PROGRAMS: [&str; 3] = ["claude", "codex", "openclaw"];
+
+/// Task names of the runtimes that the npm packages start under. Node 24 renames its main thread.
+const RUNTIMES: [&str; 5] = ["node", "nodejs", "bun", "MainThread", "node-MainThread"];
+
+/// Enough of a command line to reach the script's name.
+const COMMAND_LINE_BYTES: u64 = 4096;
+
+/// How many agents of each known program, zero included, run outside every guard.
+///
+/// A launcher and the child that it starts under the same name count once.
+pub fn unguarded_agents(is_guarded: impl Fn(u32) -> bool) -> Vec<(&'static str, u64)> {
+    count(Path::new("/proc"), is_guarded)
+}
+
+struct Agent {
+    program: &'static str,
+    parent: u32,
+}
+
+fn count(proc: &Path, is_guarded: impl Fn(u32) -> bool) -> Vec<(&'static str, u64)> {
+    let entries = fs::read_dir(proc)
+        .inspect_err(|error| tracing::error!(%error, "can't look for unguarded agents"));
+    let unguarded: HashMap<u32, Agent> = (entries.into_iter().flatten().flatten())
+        .filter_map(|entry| {
+            let pid = entry.file_name().to_str()?.parse().ok()?;
+            let agent = identify(&entry.path())?;
+            (!is_guarded(pid)).then_some((pid, agent))
+        })
+        .collect();
+    let is_launch = |agent: &&Agent| {
+        unguarded.get(&agent.parent).is_none_or(|parent| parent.program != agent.program)
+    };
+    let launches = |program| {
+        unguarded.values().filter(is_launch).filter(|agent| agent.program == program).count() as u64
+    };
+    PROGRAMS.into_iter().map(|program| (program, launches(program))).collect()
+}
+
+/// The agent that the process at `dir` is, if it is one and still alive.
+fn identify(dir: &Path) -> Option<Agent> {
+    let stat = fs::read(dir.join("stat")).ok()?;
+    let stat = String::from_utf8_lossy(&stat);
+    // The name may hold parentheses and spaces itself.
+    let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
+    let mut fields = rest.split_ascii_whitespace();
+    if matches!(fields.next()?, "Z" | "X") {
+        return None;
+    }
+    let parent = fields.next()?.parse().ok()?;
+    // Reading a command line waits for the process's memory, so only runtimes are asked for one.
+    let program = if RUNTIMES.contains(&name) { by_script(dir) } else { by_name(name) }?;
+    Some(Agent { program, parent })
+}
+
+fn by_name(name: &str) -> Option<&'static str> {
+    let stem = [".exe", ".js", ".mjs"].iter().find_map(|end| name.strip_suffix(end));
+    match stem.unwrap_or(name) {
+        // A process title such as `openclaw-gateway`.
+        title if title.starts_with("openclaw-") => Some("openclaw"),
+        // A release binary such as `codex-x86_64-unknown-linux-musl`.
+        binary if binary.starts_with("codex-x86_64") || binary.starts_with("codex-aarch64") => {
+            Some("codex")
+        }
+        name => PROGRAMS.into_iter().find(|program| *program == name),
+    }
+}
+
+fn by_script(dir: &Path) -> Option<&'static str> {
+    let mut line = Vec::new();
+    File::open(dir.join("cmdline")).ok()?.take(COMMAND_LINE_BYTES).read_to_end(&mut line).ok()?;
+    let line = String::from_utf8_lossy(&line);
+    let mut words = line.split('\0');
+    if let Some(program) = by_name(words.next()?) {
+        return Some(program);
+    }
+    let script = words.find(|word| !word.starts_with('-'))?;
+    if script.ends_with("/@anthropic-ai/claude-code/cli.js") {
+        Some("claude")
+    } else if script.ends_with("/openclaw/dist/index.js") {
+        Some("openclaw")
+    } else {
+        by_name(script.rsplit('/').next()?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Counts over processes given as (start of `stat`, command line), with pids from 1000 guarded.
+    fn counts(processes: &[(&str, &str)]) -> Vec<u64> {
+        let proc = tempfile::tempdir().unwrap();
+        fs::create_dir(proc.path().join("sys")).unwrap();
+        for (stat, command) in processes {
+            let dir = proc.path().join(stat.split(' ').next().unwrap());
+            fs::create_dir(&dir).unwrap();
+            fs::write(dir.join("stat"), stat).unwrap();
+            fs::write(dir.join("cmdline"), command.replace(' ', "\0")).unwrap();
+        }
+        let counts = count(proc.path(), |pid| pid >= 1000);
+        assert!(counts.iter().map(|(program, _)| *program).eq(PROGRAMS));
+        counts.into_iter().map(|(_, count)| count).collect()
+    }
+
+    #[test]
+    fn binaries_titles_and_scripts_are_recognised() {
+        let processes = [
+            ("10 (claude) S 1", "claude"),
+            ("11 (node) S 1", "node --no-warnings /n/@anthropic-ai/claude-code/cli.js"),
+            ("12 (codex-x86_64-un) R 1", "codex-x86_64-unknown-linux-musl"),
+            ("13 (openclaw-gatewa) S 1", "openclaw-gateway"),
+            ("14 (MainThread) S 1", "node /n/openclaw/dist/index.js gateway"),
+            ("15 (MainThread) S 1", "openclaw"),
+        ];
+        assert_eq!(counts(&processes), [2, 1, 3]);
+    }
+
+    #[test]
+    fn a_launcher_and_its_child_are_one_agent() {
+        let processes =
+            [("10 (node) S 1", "node /usr/bin/codex"), ("11 (codex) S 10", "/n/vendor/codex")];
+        assert_eq!(counts(&processes), [0, 1, 0]);
+    }
+
+    #[test]
+    fn guarded_dead_and_unrelated_processes_are_not_counted() {
+        let processes = [
+            ("1000 (claude) S 1", "claude"),
+            ("10 (claude) Z 1", ""),
+            ("11 (vim) S 1", "vim claude"),
+            ("12 (node) S 1", "node build.js codex"),
+            ("13 (agent-guard) S 1", "agent-guard run -- claude"),
+            ("14 (claude) S 1) S 1", "a name made to look like the fields after it"),
+            ("15 (codex", "cut short"),
+        ];
+        assert_eq!(counts(&processes), [0, 0, 0]);
+    }
+}
