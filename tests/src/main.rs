@@ -1,1 +1,30 @@
-fn main() {}
+//! End-to-end tests. `cargo xtask test` runs this program as root inside guests.
+//!
+//! - `guard-tests` runs the cases that suit this guest, each in a process of its own.
+//! - `guard-tests case NAME` is that process.
+//! - `guard-tests tool NAME ARG…` is a small program that cases run, guarded or not.
+
+// Raised by the code that inventory's macro expands to.
+#![allow(unexpected_cfgs)]
+
+#[macro_use]
+mod registry;
+
+mod cases;
+#[allow(dead_code)]
+mod probe;
+mod runner;
+#[allow(dead_code, unused_imports)]
+mod support;
+
+use std::process::ExitCode;
+
+fn main() -> anyhow::Result<ExitCode> {
+    let args: Vec<String> = std::env::args().skip(1).collect();
+    match args.as_slice() {
+        [mode, name, args @ ..] if mode == "tool" => registry::run_tool(name, args)?,
+        [mode, name] if mode == "case" => runner::run_here(name)?,
+        _ => return runner::run_all(),
+    }
+    Ok(ExitCode::SUCCESS)
+}

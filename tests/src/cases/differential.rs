@@ -1,0 +1,1 @@
+//! The kernel's verdicts against those of `explain`.

@@ -1,0 +1,1 @@
+//! From audit events to a policy.

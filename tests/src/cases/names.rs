@@ -1,0 +1,1 @@
+//! Network rules by host name.

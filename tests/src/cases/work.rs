@@ -1,0 +1,1 @@
+//! Ordinary work under the presets.

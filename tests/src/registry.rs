@@ -1,0 +1,90 @@
+//! How cases and tools declare themselves.
+#![allow(dead_code)]
+
+use anyhow::{Context, Result};
+
+/// What a case needs from its guest.
+#[derive(Clone, Copy)]
+pub struct Needs {
+    pub guest: &'static str,
+    pub kernel: Option<&'static str>,
+    pub seconds: u64,
+}
+
+impl Needs {
+    /// A minimal init, on a fully preemptible kernel.
+    pub const PLAIN: Self = Self { guest: "plain", kernel: None, seconds: 300 };
+    pub const SYSTEMD: Self = Self { guest: "systemd", ..Self::PLAIN };
+    /// A kernel whose `lsm=` lacks `bpf`.
+    pub const NO_BPF_LSM: Self = Self { guest: "no-bpf-lsm", ..Self::PLAIN };
+
+    /// For a slow case whose subject isn't the kernel, or a feature of one kernel.
+    pub const fn only(self, kernel: &'static str) -> Self {
+        Self { kernel: Some(kernel), ..self }
+    }
+
+    pub const fn timeout(self, seconds: u64) -> Self {
+        Self { seconds, ..self }
+    }
+}
+
+pub struct Case {
+    pub path: &'static str,
+    pub needs: Needs,
+    pub run: fn() -> Result<()>,
+}
+
+impl Case {
+    pub fn name(&self) -> &'static str {
+        self.path.trim_start_matches("guard_tests::cases::")
+    }
+}
+
+pub struct Tool {
+    pub name: &'static str,
+    pub run: fn(&[String]) -> Result<()>,
+}
+
+inventory::collect!(Case);
+inventory::collect!(Tool);
+
+/// Lets a case return nothing or a `Result`.
+pub trait Outcome {
+    fn into_result(self) -> Result<()>;
+}
+
+impl Outcome for () {
+    fn into_result(self) -> Result<()> {
+        Ok(())
+    }
+}
+
+impl Outcome for Result<()> {
+    fn into_result(self) -> Result<()> {
+        self
+    }
+}
+
+/// Registers functions as cases: `cases!(a, b)`, or `cases!(Needs::SYSTEMD => a, b)`.
+macro_rules! cases {
+    ($($name:ident),+ $(,)?) => { cases!($crate::registry::Needs::PLAIN => $($name),+); };
+    ($needs:expr => $($name:ident),+ $(,)?) => {$(
+        inventory::submit!($crate::registry::Case {
+            path: concat!(module_path!(), "::", stringify!($name)),
+            needs: $needs,
+            run: || $crate::registry::Outcome::into_result($name()),
+        });
+    )+};
+}
+
+/// Registers a `fn(&[String]) -> Result<()>` as `guard-tests tool NAME`.
+macro_rules! tool {
+    ($name:ident) => {
+        inventory::submit!($crate::registry::Tool { name: stringify!($name), run: $name });
+    };
+}
+
+pub fn run_tool(name: &str, args: &[String]) -> Result<()> {
+    let tool = inventory::iter::<Tool>().find(|tool| tool.name == name);
+    (tool.with_context(|| format!("no tool is named {name}"))?.run)(args)
+}

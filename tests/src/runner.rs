@@ -1,0 +1,106 @@
+//! Selects the cases for this guest, and runs each in a process with a time-out.
+
+use std::fs::{self, File};
+use std::os::unix::process::CommandExt;
+use std::path::Path;
+use std::process::{Command, ExitCode, Stdio};
+use std::sync::mpsc;
+use std::time::{Duration, Instant};
+use std::{env, thread};
+
+use anyhow::{Context, Result, ensure};
+use libtest_mimic::{Arguments, Failed, Trial};
+use rustix::process::{Pid, Signal, kill_process_group};
+
+use crate::registry::Case;
+use crate::support::{self, daemon};
+
+fn setting(name: &str) -> Option<String> {
+    env::var(format!("GUARD_TEST_{name}")).ok()
+}
+
+fn is_selected(case: &Case) -> bool {
+    let filter = setting("FILTER").unwrap_or_default();
+    setting("GUEST").as_deref().unwrap_or("plain") == case.needs.guest
+        && case.needs.kernel.is_none_or(|only| setting("KERNEL").is_none_or(|this| this == only))
+        && (filter.is_empty() || filter.split(' ').any(|word| case.name().contains(word)))
+}
+
+/// Cases wipe home directories, fill disks and load BPF programs.
+fn require_guest() -> Result<()> {
+    let in_guest = Path::new("/sbin/guest-init").exists();
+    ensure!(in_guest, "these tests run only in a guest: use `cargo xtask test`");
+    Ok(())
+}
+
+pub fn run_all() -> Result<ExitCode> {
+    let mut args = Arguments::from_args();
+    // Cases share the daemon and the users' homes.
+    args.test_threads = Some(1);
+    if !args.list {
+        require_guest()?;
+    }
+    let mut cases: Vec<_> = inventory::iter::<Case>().filter(|case| is_selected(case)).collect();
+    cases.sort_by_key(|case| case.name());
+    let (sender, outputs) = mpsc::channel();
+    let trial = |case: &'static Case| {
+        let sender = sender.clone();
+        Trial::test(case.name(), move || Ok(sender.send((case.name(), supervise(case)?))?))
+    };
+    let conclusion = libtest_mimic::run(&args, cases.into_iter().map(trial).collect());
+    for (name, output) in
+        outputs.try_iter().filter(|(_, text)| args.show_output && !text.is_empty())
+    {
+        println!("---- {name} ----\n{output}");
+    }
+    Ok(conclusion.exit_code())
+}
+
+pub fn run_here(name: &str) -> Result<()> {
+    require_guest()?;
+    support::make_state_dir();
+    let case = inventory::iter::<Case>().find(|case| case.name() == name);
+    (case.with_context(|| format!("no case is named {name}"))?.run)()
+}
+
+/// Returns what a passing case printed.
+fn supervise(case: &Case) -> Result<String, Failed> {
+    support::make_state_dir();
+    let log_path = Path::new(support::STATE_DIR).join("case.log");
+    let log = File::create(&log_path)?;
+    let daemon_log_start = daemon::stderr().len();
+    let start = Instant::now();
+    let mut child = Command::new(env::current_exe()?)
+        .args(["case", case.name()])
+        .stdin(Stdio::null())
+        .stdout(log.try_clone()?)
+        .stderr(log)
+        .process_group(0)
+        .spawn()?;
+    let group = Pid::from_child(&child);
+    let (sender, ended) = mpsc::channel();
+    thread::spawn(move || sender.send(child.wait()));
+    let problem = match ended.recv_timeout(Duration::from_secs(case.needs.seconds)) {
+        Ok(status) => status?.success().then_some(()).ok_or("failed"),
+        Err(_) => Err("timed out"),
+    };
+    // It fails if the case left nothing behind.
+    let _ = kill_process_group(group, Signal::KILL);
+    let daemon_log = daemon::stderr().get(daemon_log_start..).unwrap_or_default().to_owned();
+    daemon::clean_up_after_case();
+
+    let output = indent(&String::from_utf8_lossy(&fs::read(log_path)?));
+    print!("{:5.1} s ", start.elapsed().as_secs_f64());
+    match problem {
+        Ok(()) => Ok(output),
+        Err(how) => {
+            Err(format!("{how}:\n{output}\nthe daemon said:\n{}", indent(&daemon_log)).into())
+        }
+    }
+}
+
+/// The end of a log, set off so that nothing in it reads as a test's result.
+fn indent(log: &str) -> String {
+    let lines: Vec<_> = log.lines().map(|line| format!("  | {line:.1000}")).collect();
+    lines[lines.len().saturating_sub(80)..].join("\n")
+}

@@ -1,0 +1,10 @@
+//! Measures what the guard costs.
+
+use anyhow::{Result, bail};
+
+#[derive(clap::Args)]
+pub struct Args {}
+
+pub fn run(_args: &Args) -> Result<()> {
+    bail!("not implemented")
+}

@@ -1,0 +1,58 @@
+//! Runs a script in a guest, for experiments.
+
+use std::path::PathBuf;
+use std::process::ExitCode;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+
+use crate::image::Kernel;
+use crate::payload::{self, Payload};
+use crate::test::BINARIES;
+use crate::vm::Vm;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(long, default_value = "6.12")]
+    kernel: Kernel,
+    /// Boot systemd
+    #[arg(long)]
+    systemd: bool,
+    /// Make a guest nanosecond one instruction
+    #[arg(long)]
+    icount: bool,
+    /// Add to the kernel's command line
+    #[arg(long, value_name = "ARG")]
+    append: Vec<String>,
+    /// Copy a file or directory into /usr/local/share
+    #[arg(long, value_name = "PATH")]
+    copy: Vec<PathBuf>,
+    /// Don't build or install agent-guard and guard-tests
+    #[arg(long)]
+    bare: bool,
+    #[arg(long, value_name = "SECONDS", default_value = "900")]
+    timeout: u64,
+    /// The bash script
+    #[arg(required = true, last = true)]
+    script: Vec<String>,
+}
+
+pub fn run(args: &Args) -> Result<ExitCode> {
+    let mut payload = if args.bare {
+        Payload::empty()?
+    } else {
+        Payload::with_binaries(&payload::build("dev", BINARIES)?, BINARIES)?
+    };
+    for path in &args.copy {
+        let name = path.file_name().with_context(|| format!("{} has no name", path.display()))?;
+        payload.copy(path, &format!("share/{}", name.display()))?;
+    }
+    let vm = Vm {
+        systemd: args.systemd,
+        icount: args.icount,
+        kernel_args: args.append.clone(),
+        timeout: Duration::from_secs(args.timeout),
+        ..Vm::new(args.kernel)
+    };
+    vm.run(payload, &args.script.join(" "), |line| println!("{line}")).map(ExitCode::from)
+}

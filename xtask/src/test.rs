@@ -1,0 +1,174 @@
+//! Runs the unit tests here and the tests/ suite in guests.
+
+use std::io::{BufRead, BufReader};
+use std::path::Path;
+use std::process::{Command, Stdio};
+use std::thread;
+
+use anyhow::{Result, ensure};
+
+use crate::image::Kernel;
+use crate::payload::{self, Payload};
+use crate::vm::Vm;
+use crate::{agents, fleet, host};
+
+pub const BINARIES: &[&str] = &["agent-guard", "guard-tests"];
+
+/// The kinds of guest that a case can ask for, by the runner's names, with their kernel arguments.
+const GUESTS: [(&str, &str); 3] = [
+    ("plain", "preempt=full"),
+    ("systemd", ""),
+    // Ubuntu's default: BPF programs attach, and enforce nothing.
+    ("no-bpf-lsm", "lsm=landlock,lockdown,yama,integrity,apparmor"),
+];
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Run only the tests whose name contains one of these
+    filter: Vec<String>,
+    /// Use one kernel in place of both
+    #[arg(long)]
+    kernel: Option<Kernel>,
+    #[arg(long, conflicts_with = "unit_only")]
+    guest_only: bool,
+    #[arg(long)]
+    unit_only: bool,
+    /// Show what passing guest tests print, too
+    #[arg(long)]
+    show_output: bool,
+}
+
+#[derive(Default)]
+pub struct Tally {
+    pub passed: usize,
+    /// The names of the tests that failed.
+    pub failed: Vec<String>,
+}
+
+impl Tally {
+    fn add(&mut self, other: Self) {
+        self.passed += other.passed;
+        self.failed.extend(other.failed);
+    }
+
+    /// Counts a line of the form `test NAME ... ok`.
+    fn read(&mut self, place: &str, line: &str) {
+        match line.strip_prefix("test ").and_then(|rest| rest.split_once(" ... ")) {
+            Some((_, result)) if result.ends_with("ok") => self.passed += 1,
+            Some((name, result)) if result.ends_with("FAILED") => {
+                self.failed.push(format!("{place} {}", name.trim()));
+            }
+            _ => {}
+        }
+    }
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    let mut tally = Tally::default();
+    if !args.guest_only {
+        tally.add(unit_tests(args)?);
+    }
+    if !args.unit_only {
+        tally.add(guest_tests(args)?);
+    }
+    if args.filter.is_empty() && args.kernel.is_none() && !args.unit_only && !args.guest_only {
+        tally.add(fleet::checks()?);
+    }
+    println!();
+    for name in &tally.failed {
+        println!("FAILED {name}");
+    }
+    println!("{} passed, {} failed", tally.passed, tally.failed.len());
+    ensure!(tally.failed.is_empty(), "some tests failed");
+    ensure!(tally.passed > 0, "no test matches the filter");
+    Ok(())
+}
+
+fn unit_tests(args: &Args) -> Result<Tally> {
+    let mut cargo = host::cargo();
+    cargo.args(["test", "--workspace", "--no-fail-fast", "--"]).args(&args.filter);
+    let mut cargo = cargo.stdout(Stdio::piped()).spawn()?;
+    let mut tally = Tally::default();
+    for line in BufReader::new(cargo.stdout.take().expect("stdout is piped")).split(b'\n') {
+        let line = String::from_utf8_lossy(&line?).into_owned();
+        println!("{line}");
+        tally.read("[unit]", &line);
+    }
+    if !cargo.wait()?.success() && tally.failed.is_empty() {
+        tally.failed.push("[unit] cargo test".into());
+    }
+    Ok(tally)
+}
+
+fn guest_tests(args: &Args) -> Result<Tally> {
+    let binaries = &payload::build("dev", BINARIES)?;
+    Vm::prepare()?;
+    let on_kernel = |kernel| {
+        let mut tally = Tally::default();
+        for guest in GUESTS {
+            tally.add(in_guest(args, binaries, kernel, guest)?);
+        }
+        anyhow::Ok(tally)
+    };
+    let kernels = Kernel::ALL.into_iter().filter(|&k| args.kernel.is_none_or(|only| only == k));
+    thread::scope(|scope| {
+        let threads: Vec<_> = kernels.map(|k| scope.spawn(move || on_kernel(k))).collect();
+        let mut tally = Tally::default();
+        for thread in threads {
+            tally.add(thread.join().expect("a guest's thread panicked")?);
+        }
+        Ok(tally)
+    })
+}
+
+fn in_guest(
+    args: &Args,
+    binaries: &Path,
+    kernel: Kernel,
+    (guest, kernel_args): (&str, &str),
+) -> Result<Tally> {
+    let mut settings: Vec<_> =
+        std::env::vars().filter(|(name, _)| name.starts_with("GUARD_TEST_")).collect();
+    settings.push(("GUARD_TEST_GUEST".into(), guest.into()));
+    settings.push(("GUARD_TEST_KERNEL".into(), kernel.to_string()));
+    settings.push(("GUARD_TEST_FILTER".into(), args.filter.join(" ")));
+
+    let mut list = Command::new(binaries.join("guard-tests"));
+    let listing = host::output(list.arg("--list").envs(settings.clone()))?;
+    let cases: Vec<_> =
+        listing.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect();
+    let mut tally = Tally::default();
+    if cases.is_empty() {
+        return Ok(tally);
+    }
+
+    let mut payload = Payload::with_binaries(binaries, BINARIES)?;
+    agents::add_to(&mut payload, &cases)?;
+    let mut script = String::new();
+    for (name, value) in &settings {
+        script += &format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
+    }
+    script += if args.show_output { "guard-tests --show-output" } else { "guard-tests" };
+
+    let place = format!("[{kernel} {guest}]");
+    eprintln!("==> {place} Booting a guest for {} tests", cases.len());
+    let vm = Vm {
+        systemd: guest == "systemd",
+        kernel_args: vec![kernel_args.into()],
+        ..Vm::new(kernel)
+    };
+    let outcome = vm.run(payload, &script, |line| {
+        println!("{place} {line}");
+        tally.read(&place, line);
+    });
+    let reported = tally.passed + tally.failed.len();
+    match outcome {
+        Err(error) => tally.failed.push(format!("{place} {error:#}")),
+        Ok(status) if reported != cases.len() || (status != 0 && tally.failed.is_empty()) => {
+            let total = cases.len();
+            tally.failed.push(format!("{place} status {status} after {reported} of {total} tests"));
+        }
+        Ok(_) => {}
+    }
+    Ok(tally)
+}

@@ -1,0 +1,120 @@
+//! Boots a QEMU guest that runs one script. Nothing that a guest writes outlives it, and it can
+//! reach no network but one that [`Nic`] describes.
+
+mod nic;
+mod running;
+
+use std::fs::{self, File};
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::Result;
+pub use nic::Nic;
+pub use running::Running;
+
+use crate::host;
+use crate::image::{Image, Kernel};
+use crate::payload::Payload;
+
+const KERNEL_ARGS: &[&str] = &[
+    "root=/dev/nvme0n1 rootfstype=ext4 rootwait rw init=/sbin/guest-init net.ifnames=0",
+    // A kernel fault ends the guest, and so fails the run.
+    "console=ttyS0 quiet oops=panic panic=-1",
+    // Work that only slows emulation down.
+    "mitigations=off cryptomgr.notests init_on_alloc=0 audit=0 rootflags=noinit_itable",
+    // A busy host stalls a guest, which mustn't take that for broken hardware.
+    "no_timer_check tsc=reliable nowatchdog rcupdate.rcu_cpu_stall_suppress=1",
+    "nvme_core.io_timeout=3600 systemd.default_timeout_start_sec=600",
+];
+
+/// Five-level paging and byte-wise string copies are slow to emulate.
+const EMULATED_CPU: &str = "max,la57=off,erms=off,fsrm=off";
+
+#[derive(Clone)]
+pub struct Vm {
+    pub kernel: Kernel,
+    /// Boots systemd, which runs the script as a service, in place of a minimal init.
+    pub systemd: bool,
+    pub kernel_args: Vec<String>,
+    /// Makes a guest nanosecond one instruction, on one emulated CPU.
+    pub icount: bool,
+    /// Lets the guest reboot. It keeps its disks and runs the script again.
+    pub reboots: bool,
+    /// They become eth0, eth1 and so on.
+    pub nics: Vec<Nic>,
+    pub timeout: Duration,
+}
+
+impl Vm {
+    pub fn new(kernel: Kernel) -> Self {
+        Self {
+            kernel,
+            systemd: false,
+            kernel_args: Vec::new(),
+            icount: false,
+            reboots: false,
+            nics: Vec::new(),
+            timeout: Duration::from_secs(3600),
+        }
+    }
+
+    /// Installs QEMU and builds the image, if that is still to do.
+    pub fn prepare() -> Result<Image> {
+        host::install(&["qemu-system-x86", "e2fsprogs"])?;
+        Image::get()
+    }
+
+    /// Runs a bash script as root, passes each line that it prints on, and returns its status.
+    pub fn run(&self, payload: Payload, script: &str, on_line: impl FnMut(&str)) -> Result<u8> {
+        self.start(payload, script)?.wait(on_line)
+    }
+
+    /// Boots the guest. It lives until the result is dropped, even after the script has ended.
+    pub fn start(&self, mut payload: Payload, script: &str) -> Result<Running> {
+        let image = Self::prepare()?;
+        payload.write("guest/init", include_str!("../../guest/init"))?;
+        payload.write("guest/main", include_str!("../../guest/main"))?;
+        payload.write("guest/network", &nic::guest_script(&self.nics))?;
+        payload.write("guest/script", script)?;
+        if self.systemd {
+            payload.write("guest/use-systemd", "")?;
+        }
+        let dir = tempfile::Builder::new().prefix("agent-guard-vm-").tempdir()?;
+        payload.into_disk(&dir.path().join("payload.img"))?;
+        // A link, since QEMU's options give commas in a path a meaning.
+        std::os::unix::fs::symlink(image.disk(), dir.path().join("root.img"))?;
+
+        let mut qemu = Command::new("qemu-system-x86_64");
+        qemu.current_dir(&dir).args(["-nodefaults", "-display", "none", "-m", "3G"]);
+        qemu.args(self.cpu_args());
+        qemu.arg("-kernel").arg(image.kernel(self.kernel));
+        qemu.arg("-append").arg(KERNEL_ARGS.join(" ") + " " + &self.kernel_args.join(" "));
+        // These kernels have NVMe built in, so they need no initramfs.
+        qemu.args(["-drive", "if=none,id=root,file=root.img,format=raw,snapshot=on"]);
+        qemu.args(["-device", "nvme,drive=root,serial=root"]);
+        qemu.args(["-drive", "if=virtio,file=payload.img,format=raw,cache=unsafe"]);
+        qemu.args(["-serial", &format!("file:{}", running::CONSOLE), "-serial", "stdio"]);
+        qemu.args(self.nics.iter().enumerate().flat_map(|(index, nic)| nic.qemu_args(index)));
+        if !self.reboots {
+            qemu.arg("-no-reboot");
+        }
+        Running::spawn(qemu, dir, self.timeout)
+    }
+
+    fn cpu_args(&self) -> Vec<&'static str> {
+        if self.icount {
+            vec!["-accel", "tcg", "-cpu", EMULATED_CPU, "-smp", "1", "-icount", "shift=0,sleep=off"]
+        } else if has_kvm() {
+            vec!["-accel", "kvm", "-cpu", "host", "-smp", "2"]
+        } else {
+            vec!["-accel", "tcg,thread=multi", "-cpu", EMULATED_CPU, "-smp", "2"]
+        }
+    }
+}
+
+/// Whether guests run at native speed. Some virtual machines have a /dev/kvm that can't run one.
+pub fn has_kvm() -> bool {
+    let cpuinfo = fs::read_to_string("/proc/cpuinfo").unwrap_or_default();
+    cpuinfo.split_whitespace().any(|flag| flag == "vmx" || flag == "svm")
+        && File::options().read(true).write(true).open("/dev/kvm").is_ok()
+}
