@@ -1,1 +1,243 @@
+//! Keys and values of the pinned maps. None has padding, so each can be hashed as it lies.
 
+use crate::limits::{INDEX_BUCKETS, MAX_SUBAGENT_DEPTH};
+use crate::verdict::{Layers, Op, Verdict};
+
+/// The maps that outlive the controller, by their names in the eBPF object.
+pub const PINNED: [&str; 16] = [
+    "CONTROL",
+    "INDEX",
+    "SCOPES",
+    "TALLIES",
+    "TABLES",
+    "FILESYSTEMS",
+    "DIRECTORIES",
+    "REPORTS",
+    "EXECS",
+    "HELD",
+    "LAUNCHING",
+    "GRANTS",
+    "LISTENERS",
+    "ADMISSIONS",
+    "RESERVED_PORTS",
+    "REDIRECTS",
+];
+
+/// The ioctl that the guard answers with [`PROBE_ERRNO`] for anybody, to show that it is active.
+pub const PROBE_IOCTL: u32 = 0x0a67_6775;
+/// EMEDIUMTYPE, which no driver gives for an unknown request.
+pub const PROBE_ERRNO: i32 = 124;
+
+/// The only value of `CONTROL`.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Control {
+    /// Changes when an existing cgroup becomes guarded, which voids every [`Bucket::unguarded`].
+    pub epoch: u64,
+    /// The running controller, or 0. Without one, nobody can answer, so asking means denying.
+    pub controller_pid: u64,
+    /// Reports that found no room in the ring.
+    pub lost: u64,
+    /// The last number handed out as a scope's serial or a filesystem's key.
+    pub serial: u64,
+}
+
+/// A value of `INDEX`, which leads from a cgroup id to a slot of `SCOPES` without hashing.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Bucket {
+    /// Up to [`Bucket::WAYS`] slots of 16 bits, in one word so that a change is atomic.
+    pub slots: u64,
+    /// `id ^ epoch` of a cgroup that was found to have no guarded ancestor.
+    pub unguarded: u64,
+}
+
+impl Bucket {
+    pub const WAYS: u32 = 4;
+
+    pub const fn of(cgroup_id: u64) -> u32 {
+        cgroup_id as u32 & (INDEX_BUCKETS - 1)
+    }
+
+    /// The slot in one way of `slots`. Slot 0 is never used, and means none.
+    pub const fn slot(slots: u64, way: u32) -> u32 {
+        (slots >> (16 * way)) as u16 as u32
+    }
+}
+
+/// A scope's policy in one word, so that a reload switches table and mode in one step.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Binding(pub u64);
+
+impl Binding {
+    pub const fn new(table: u16, enforcing: Layers, stamp: u32) -> Self {
+        Self(table as u64 | (enforcing as u64) << 16 | (stamp as u64) << 32)
+    }
+
+    /// The index into `TABLES`.
+    pub const fn table(self) -> u32 {
+        self.0 as u16 as u32
+    }
+
+    pub const fn enforcing(self) -> Layers {
+        (self.0 >> 16) as u16
+    }
+
+    /// Tells this table from every other that its index ever held. Never 0.
+    pub const fn stamp(self) -> u32 {
+        (self.0 >> 32) as u32
+    }
+}
+
+/// A value of `SCOPES`: an agent or a subagent.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Scope {
+    /// 0 in a free slot.
+    pub cgroup_id: u64,
+    pub binding: Binding,
+    /// Set once a process here has been held, so that other scopes skip the look-up in `HELD`.
+    pub holds: u64,
+    /// The loopback port to which this scope's DNS goes, or 0.
+    pub dns_port: u64,
+    /// In an agent's slot: until when, on the boot clock, an `override` lasts.
+    pub override_until: u64,
+    /// The slot of the agent that this is, or is below.
+    pub agent_slot: u32,
+    /// The inode number of the mount namespace from which names are taken.
+    pub mount_namespace: u32,
+    pub serial: u32,
+    pub depth: u32,
+    /// The serials of the agent and of each subagent down to this one, then zeros.
+    pub lineage: [u32; MAX_SUBAGENT_DEPTH + 2],
+}
+
+/// A value of `TALLIES`, at an agent's slot.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Tally {
+    pub denials: [u64; Tally::COUNTERS],
+    /// Reports sent into a crowded ring since the reader passed `window`.
+    pub crowded: u64,
+    pub window: u64,
+}
+
+impl Tally {
+    pub const COUNTERS: usize = 2 * Op::ALL.len() * Verdict::REPORTED.len();
+
+    pub const fn index(subagent: bool, op: u8, verdict: u8) -> usize {
+        (subagent as usize * Op::ALL.len() + op as usize) * Verdict::REPORTED.len()
+            + verdict as usize
+    }
+}
+
+/// A key of `GRANTS`: an approved file or connect request.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct GrantKey {
+    /// The agent's serial.
+    pub agent: u32,
+    /// The table's `record::GRANT` for the target.
+    pub number: u32,
+    pub op: u32,
+}
+
+/// A value of `GRANTS`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Grant {
+    /// On the boot clock.
+    pub expires: u64,
+    /// If not 0, the first use removes the entry.
+    pub once: u64,
+}
+
+/// An address as the table and `ADMISSIONS` see it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct Endpoint {
+    /// IPv6, or IPv4-mapped, in network order.
+    pub address: [u32; 4],
+    /// In network order.
+    pub port: u16,
+    pub zero: u16,
+}
+
+impl Endpoint {
+    /// The bytes that make a table key: the address and the port.
+    pub const KEY_BYTES: u32 = 18;
+    const MAPPED: u32 = 0xffff_u32.to_be();
+
+    pub const fn v4(address: u32, port: u16) -> Self {
+        Self::v6([0, 0, Self::MAPPED, address], port)
+    }
+
+    pub const fn v6(address: [u32; 4], port: u16) -> Self {
+        Self { address, port, zero: 0 }
+    }
+
+    pub const fn is_v4(&self) -> bool {
+        self.address[0] | self.address[1] == 0 && self.address[2] == Self::MAPPED
+    }
+
+    pub const fn is_unspecified(&self) -> bool {
+        self.address[0] | self.address[1] | self.address[3] == 0
+            && (self.address[2] == 0 || self.address[2] == Self::MAPPED)
+    }
+
+    pub const fn is_loopback(&self) -> bool {
+        if self.is_v4() {
+            return u32::from_be(self.address[3]) >> 24 == 127;
+        }
+        self.address[0] | self.address[1] | self.address[2] == 0 && self.address[3] == 1_u32.to_be()
+    }
+
+    /// The last word of 127.0.0.1 or ::1, whichever is of this address's family.
+    pub const fn loopback_word(&self) -> u32 {
+        if self.is_v4() { 0x7f00_0001_u32.to_be() } else { 1_u32.to_be() }
+    }
+}
+
+/// A key of `ADMISSIONS`. Port 0 stands for every port that has no entry of its own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[repr(C)]
+pub struct AdmissionKey {
+    /// The scope's serial.
+    pub scope: u32,
+    pub endpoint: Endpoint,
+}
+
+/// A value of `ADMISSIONS`: what host name rules say about an address that a name resolved to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
+pub struct Admission {
+    /// On the boot clock.
+    pub expires: u64,
+    /// Layers whose default this settles. A rule by address still wins.
+    pub allow: Layers,
+    /// Layers that deny the name on this port.
+    pub deny: Layers,
+    pub zero: u32,
+}
+
+/// A value of `HELD`, under the pid of a process that has no rights until it is released.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Hold {
+    /// The address of its task, since its pid may be reused before that is freed.
+    pub task: u64,
+    /// The serial of its scope.
+    pub scope: u64,
+}
+
+const _: () = {
+    assert!(size_of::<Control>() == 32);
+    assert!(size_of::<Bucket>() == 16);
+    assert!(size_of::<Scope>() == 96);
+    assert!(size_of::<Tally>() == 352);
+    assert!(size_of::<GrantKey>() == 12);
+    assert!(size_of::<AdmissionKey>() == 24);
+    assert!(size_of::<Admission>() == 16);
+    assert!(size_of::<Hold>() == 16);
+};

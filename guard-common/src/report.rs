@@ -1,1 +1,106 @@
+//! What the kernel sends through the ring buffer for each operation that isn't simply allowed.
 
+use crate::verdict::Layers;
+
+macro_rules! reasons {
+    ($($name:ident = $text:literal,)*) => {
+        /// The cause of a verdict. All but `Policy` belong to the floor.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[repr(u8)]
+        pub enum Reason {
+            $(#[doc = $text] $name,)*
+        }
+
+        impl Reason {
+            pub const ALL: &[Self] = &[$(Self::$name,)*];
+
+            pub const fn text(self) -> &'static str {
+                match self {
+                    $(Self::$name => $text,)*
+                }
+            }
+        }
+    };
+}
+
+reasons! {
+    Policy = "the policy's rules",
+    Internal = "the guard could not read what it needs to judge this",
+    UnknownFilesystem = "the filesystem is not among the agent's mounts",
+    Disconnected = "the file has no path to its filesystem's root",
+    TooDeep = "the path is more than 2048 names deep",
+    CaseFolding = "names here ignore case, so rules could be dodged by spelling",
+    Unsettled = "renames kept changing the path while it was judged",
+    Anonymous = "a file without a name on this machine can't be run",
+    Device = "block devices and new device nodes are out of bounds",
+    Cgroup = "a guarded process can't leave its cgroup",
+    Signal = "signals reach only the caller's scope and those below it",
+    Trace = "tracing, memory and environment reach only the caller's scope and those below it",
+    Limits = "the resource limits of other processes are out of bounds",
+    Privilege = "a guarded process can't gain privileges by running a file",
+    Terminal = "typing into a terminal is out of bounds",
+    Bpf = "bpf(2) is out of bounds",
+    Capability = "modules, reboot, raw I/O and security settings are out of bounds",
+    Mount = "the mounts from which files take their names can't be changed",
+    Overlay = "an overlay mount would give files new names",
+    Subvolume = "a subvolume or snapshot would give files new names",
+    Family = "only TCP, UDP, ping, Unix and routing sockets can be judged",
+    ReservedPort = "the port belongs to the guard",
+    Woken = "the process was woken before anybody approved it",
+    NoController = "it needs approval, and no controller is running",
+    Traced = "it needs approval, and a traced process can't be held",
+}
+
+/// Bits of [`Report::flags`].
+pub mod flag {
+    /// The target is a directory.
+    pub const DIRECTORY: u16 = 1;
+    /// The text is an `Endpoint`'s key.
+    pub const ADDRESS: u16 = 1 << 1;
+    /// The text is the name of an abstract socket.
+    pub const ABSTRACT: u16 = 1 << 2;
+    /// The text is the program as invoked, its interpreter as named, and `argv`, each string ending
+    /// in NUL. `detail` is the index in `argv` of the first argument that the caller gave.
+    pub const COMMAND: u16 = 1 << 3;
+    /// The command's standard input is a pipe.
+    pub const PIPED: u16 = 1 << 4;
+    /// The process is stopped, waiting for an answer.
+    pub const HELD: u16 = 1 << 5;
+    /// Something didn't fit.
+    pub const TRUNCATED: u16 = 1 << 6;
+    /// No denial: the once-only approval with the number in `detail` was used up.
+    pub const GRANT_USED: u16 = 1 << 7;
+}
+
+/// The head of a record. The payload follows: the target's names, the program's names, then text.
+/// Names run from the file up to its filesystem's root, and each ends in NUL.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct Report {
+    /// On the boot clock, in nanoseconds.
+    pub time: u64,
+    /// A number that goes with the reason: a pid, a capability, an address family.
+    pub detail: u64,
+    /// The scope's serial.
+    pub scope: u32,
+    pub pid: u32,
+    pub uid: u32,
+    /// The `s_dev` of the target's filesystem, or 0 if the target isn't a file.
+    pub target_device: u32,
+    pub exe_device: u32,
+    /// The table key of the target's filesystem.
+    pub target_filesystem: u32,
+    /// Where each part of the payload ends.
+    pub target_end: u32,
+    pub exe_end: u32,
+    pub text_end: u32,
+    /// The layers that caused the verdict.
+    pub layers: Layers,
+    pub flags: u16,
+    pub op: u8,
+    pub verdict: u8,
+    pub reason: u8,
+    pub zero: [u8; 5],
+}
+
+const _: () = assert!(size_of::<Report>() == 64);

@@ -1,0 +1,182 @@
+//! Judges a command's words once they are in place, and holds or kills the process.
+
+use guard_common::maps::{Binding, Hold};
+use guard_common::report::{Reason, flag};
+use guard_common::table::{State, Table, tag};
+use guard_common::verdict::{Layers, Op, Right, Ruling, Verdict};
+
+use crate::case::{Case, Outcome};
+use crate::decide::enforcing;
+use crate::feed::Feed;
+use crate::kernel::{Binprm, Dentry, Task, current_pid, global, signal};
+use crate::maps::{BoundTable, CONTROL, EXECS, HELD, lookup, word};
+use crate::scope::Subject;
+
+const SIGKILL: u32 = 9;
+const SIGSTOP: u32 = 19;
+
+/// What is known of an exec before its point of no return.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Exec {
+    /// The file that the caller named. It stays pinned until the call returns.
+    pub program: Dentry,
+    /// The caller's own `argc`, before any `#!` line added to it.
+    pub argc: u64,
+    /// The `Exec` rulings of the program, and of all its interpreters together.
+    pub own: Ruling,
+    pub interpreters: Ruling,
+}
+
+/// The layers that still ask, after `allow.command` has settled the defaults of `layers`.
+#[inline(always)]
+fn asking(ruling: Ruling, layers: Layers) -> Layers {
+    ruling.settled_by(layers).ask
+}
+
+/// One way to spell a command.
+#[repr(C)]
+struct Words {
+    binding: Binding,
+    exec: Binprm,
+    name: u64,
+    start: State,
+    /// The index in `argv` of the first argument.
+    first: u32,
+}
+
+impl Words {
+    #[inline(always)]
+    fn ruling(&self) -> Option<u64> {
+        let named = Feed::string(self.binding, self.start, self.name).run()?;
+        let (address, count) = (self.exec.arguments()?, self.exec.argc()?);
+        let state = Feed::arguments(self.binding, named, address, self.first, count).run()?;
+        BoundTable::of(self.binding)?.field(state, Right::Exec as u32)
+    }
+
+    /// What the rules say under either of a program's names, as a [`Ruling`]'s cell.
+    #[inline(always)]
+    fn under(&mut self, invoked: u64, resolved: Dentry, first: u32) -> Option<u64> {
+        self.first = first;
+        self.name = invoked;
+        let ruling = rule_on(self);
+        self.name = resolved.name()?;
+        Some(ruling | rule_on(self))
+    }
+}
+
+global! {
+    guard_rule_on as fn rule_on(words: &mut Words) -> u64, or Ruling::FLOOR.to_cell(), {
+        words.ruling().unwrap_or(Ruling::FLOOR.to_cell())
+    }
+}
+
+/// Fills in the case's ruling and op. `case.text` is the `linux_binprm`.
+#[inline(always)]
+fn weigh(case: &mut Case) -> Option<()> {
+    let (task, bprm) = (Task::current(), Binprm(case.text));
+    let (running, argc) = (bprm.file()?.dentry()?, bprm.argc()?);
+    // There is no note if the cgroup became guarded in the middle of this exec.
+    let exec = lookup(&EXECS, &task.0).unwrap_or(Exec {
+        program: running,
+        argc: argc.into(),
+        own: Ruling::default(),
+        interpreters: Ruling::default(),
+    });
+    let _ = EXECS.remove(task.0);
+    case.file = exec.program;
+    case.detail = (argc + 1).saturating_sub(exec.argc as u32);
+
+    let piped = task.reads_from_pipe()?;
+    case.flags |= if piped { flag::PIPED } else { 0 };
+    let tag = if piped { tag::PIPED_COMMAND } else { tag::COMMAND };
+    let start = BoundTable::of(case.binding)?.step(State::ROOT, tag)?;
+    let mut words = Words { binding: case.binding, exec: bprm, name: 0, start, first: 0 };
+    let own = words.under(bprm.filename()?, exec.program, case.detail)?;
+    let scripted = exec.program != running;
+    let all = own | if scripted { words.under(bprm.interpreter()?, running, 1)? } else { 0 };
+    let (own, all) = (Ruling::from_cell(own), Ruling::from_cell(all));
+
+    // An allowed script brings its interpreter along; an allowed interpreter vouches for no script.
+    let ask = all.ask | asking(exec.own, own.settles) | asking(exec.interpreters, all.settles);
+    case.ruling = Ruling { deny: all.deny, ask, soft: 0, settles: 0 };
+    case.op = if all.objectors() != 0 { Op::Command } else { Op::Exec } as u8;
+    if all.deny & Ruling::FLOOR.deny == 0 {
+        case.reason = Reason::Policy as u8;
+    }
+    Some(())
+}
+
+global! {
+    guard_weigh as fn weigh_command(case: &mut Case) -> u32, or 0, {
+        u32::from(weigh(case).is_some())
+    }
+}
+
+/// Why the current process can't wait for an answer, if it can't.
+#[inline(always)]
+fn obstacle() -> Option<Reason> {
+    if CONTROL.get_ptr_mut(0).is_none_or(|control| word!(control, controller_pid).get() == 0) {
+        return Some(Reason::NoController);
+    }
+    // A tracer could rewrite the process after a person has looked at it.
+    (Task::current().is_traced() != Some(false)).then_some(Reason::Traced)
+}
+
+/// Takes every right from the current process. Returns whether that worked.
+#[inline(always)]
+fn take_rights(subject: Subject) -> bool {
+    subject.holds().set(1);
+    let hold = Hold { task: Task::current().0, scope: subject.fixed().serial.into() };
+    HELD.insert(current_pid(), hold, 0).is_ok()
+}
+
+/// The exec can no longer fail, so a refusal is a signal, which lands before the first instruction.
+#[inline(always)]
+pub fn judge(subject: Subject, bprm: Binprm) {
+    let mut case = Case::new(subject, subject.binding(), Op::Command, Reason::Internal);
+    case.text = bprm.0;
+    case.flags = flag::COMMAND;
+    weigh_command(&mut case);
+    if case.ruling.objectors() == 0 {
+        return;
+    }
+    if case.ruling.verdict(enforcing(subject, case.binding)).0 == Verdict::Ask {
+        // The rights go and the stop is sent before the controller hears of it, or its answer
+        // could come first. SIGCONT or a tracer can wake the process, but it can do nothing.
+        let obstacle = obstacle()
+            .or_else(|| (!(take_rights(subject) && signal(SIGSTOP))).then_some(Reason::Internal));
+        match obstacle {
+            None => case.flags |= flag::HELD,
+            Some(reason) => {
+                case.reason = reason as u8;
+                case.ruling.deny |= case.ruling.ask;
+            }
+        }
+    }
+    let was_held = case.flags & flag::HELD != 0;
+    let refused = case.decide() != Outcome::ALLOW;
+    let is_held = case.flags & flag::HELD != 0 && case.verdict == Verdict::Ask as u8;
+    if (refused || was_held) && !is_held && !signal(SIGKILL) {
+        take_rights(subject);
+    }
+}
+
+/// Kills the current process if it is held and yet running. Returns whether it was.
+#[inline(always)]
+pub fn stop_if_woken(subject: Subject) -> bool {
+    subject.holds().get() != 0 && woken(&mut { subject.slot }) != 0
+}
+
+global! {
+    guard_woken as fn woken(slot: &mut u32) -> u32, or 1, {
+        if lookup(&HELD, &current_pid()).is_none() {
+            return 0;
+        }
+        signal(SIGKILL);
+        if let Some(subject) = Subject::at(*slot) {
+            Case::floor(subject, Reason::Woken, 0).refuse();
+        }
+        1
+    }
+}

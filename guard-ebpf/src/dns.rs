@@ -1,0 +1,120 @@
+//! Sends the DNS of scopes with host name rules to the controller, and hides that from the client,
+//! which drops an answer unless it comes from the server that it asked.
+
+use aya_ebpf::bindings::bpf_sock_addr;
+use aya_ebpf::helpers::generated::bpf_get_socket_cookie;
+use aya_ebpf::macros::cgroup_sock_addr;
+use aya_ebpf::programs::SockAddrContext;
+use guard_common::maps::Endpoint;
+
+use crate::maps::REDIRECTS;
+use crate::scope::Standing;
+
+/// In network order.
+pub const PORT: u16 = 53_u16.to_be();
+
+const REFUSE: i32 = 0;
+const PROCEED: i32 = 1;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Redirect {
+    /// The server that the client meant.
+    server: Endpoint,
+    /// The controller's port, in network order.
+    port: u32,
+}
+
+/// The address in a program's context. Each field must be read and written on its own.
+#[derive(Clone, Copy)]
+struct Peer<const V6: bool>(*mut bpf_sock_addr);
+
+impl<const V6: bool> Peer<V6> {
+    #[inline(always)]
+    fn get(self) -> Endpoint {
+        // SAFETY: the context is valid, and the fields are those of the program's family.
+        unsafe {
+            let port = (&raw const (*self.0).user_port).read_volatile() as u16;
+            if !V6 {
+                return Endpoint::v4((&raw const (*self.0).user_ip4).read_volatile(), port);
+            }
+            let word = |index: usize| (&raw const (*self.0).user_ip6[index]).read_volatile();
+            Endpoint::v6([word(0), word(1), word(2), word(3)], port)
+        }
+    }
+
+    #[inline(always)]
+    fn set(self, endpoint: Endpoint) {
+        // SAFETY: as in `get`.
+        unsafe {
+            (&raw mut (*self.0).user_port).write_volatile(endpoint.port.into());
+            if !V6 {
+                return (&raw mut (*self.0).user_ip4).write_volatile(endpoint.address[3]);
+            }
+            for index in 0..4 {
+                (&raw mut (*self.0).user_ip6[index]).write_volatile(endpoint.address[index]);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn cookie(self) -> u64 {
+        // SAFETY: the helper takes this kind of context.
+        unsafe { bpf_get_socket_cookie(self.0.cast()) }
+    }
+
+    #[inline(always)]
+    fn redirect(self) -> i32 {
+        let server = self.get();
+        if server.port != PORT {
+            return PROCEED;
+        }
+        let port = match Standing::current() {
+            Standing::Guarded(subject) => subject.dns_port().to_be(),
+            Standing::Unguarded => 0,
+            Standing::Unknown => return REFUSE,
+        };
+        if port != 0 {
+            // Without the note the client drops the answer; the query still doesn't leave.
+            let _ = REDIRECTS.insert(self.cookie(), Redirect { server, port: port.into() }, 0);
+            let family = if server.is_v4() { server.address[2] } else { 0 };
+            self.set(Endpoint::v6([0, 0, family, server.loopback_word()], port));
+        }
+        PROCEED
+    }
+
+    #[inline(always)]
+    fn restore(self) -> i32 {
+        let peer = self.get();
+        if peer.is_loopback()
+            && let Some(entry) = REDIRECTS.get_ptr(self.cookie())
+        {
+            // SAFETY: the entry stays allocated while this program runs.
+            let redirect = unsafe { *entry };
+            if redirect.port == peer.port.into() {
+                self.set(redirect.server);
+            }
+        }
+        PROCEED
+    }
+}
+
+macro_rules! programs {
+    ($($name:ident: $hook:ident, $v6:literal, $action:ident;)*) => {$(
+        #[cgroup_sock_addr($hook)]
+        pub fn $name(context: SockAddrContext) -> i32 {
+            Peer::<$v6>(context.sock_addr).$action()
+        }
+    )*};
+}
+
+programs! {
+    dns_connect4: connect4, false, redirect;
+    dns_connect6: connect6, true, redirect;
+    dns_sendmsg4: sendmsg4, false, redirect;
+    dns_sendmsg6: sendmsg6, true, redirect;
+    dns_recvmsg4: recvmsg4, false, restore;
+    dns_recvmsg6: recvmsg6, true, restore;
+    dns_peer4: getpeername4, false, restore;
+    dns_peer6: getpeername6, true, restore;
+}

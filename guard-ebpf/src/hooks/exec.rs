@@ -1,0 +1,116 @@
+//! Running files and commands.
+
+use guard_common::report::Reason;
+use guard_common::verdict::{Op, Right, Ruling};
+
+use super::file::require;
+use super::{guarded, hook, in_scope};
+use crate::case::{Case, Outcome, manner, right};
+use crate::command::{self, Exec};
+use crate::kernel::{Binprm, Dentry, File, Task, is_named, offset, read};
+use crate::locate::locate;
+use crate::maps::{EXECS, LAUNCHING, lookup};
+use crate::scope::Subject;
+use crate::walk::{Landmark, Walk};
+
+const PROT_EXEC: u64 = 4;
+
+/// Ends the exemption of a child of systemd, unless it is starting systemd's own executor.
+#[inline(always)]
+fn end_launch(bprm: Binprm) -> Option<()> {
+    let task = Task::current().0;
+    let stage = lookup(&LAUNCHING, &task)?;
+    let _ = LAUNCHING.remove(task);
+    let name = bprm.file()?.dentry()?.name()?;
+    let executor = is_named(name, b"systemd-")?
+        && is_named(name + 8, b"executor")?
+        && read::<u8>(name + 16)? == 0;
+    (stage == 0 && executor).then(|| LAUNCHING.insert(task, 1, 0).ok())?
+}
+
+/// Leaves for `bprm_committed_creds` what it can't see: the script, and who asks.
+#[inline(always)]
+fn note(bprm: Binprm, ruling: Ruling) -> Option<()> {
+    let task = Task::current().0;
+    let earlier = lookup(&EXECS, &task).filter(|_| bprm.filename() != bprm.interpreter());
+    let exec = match earlier {
+        Some(exec) => {
+            let (old, ask) = (exec.interpreters, exec.interpreters.ask | ruling.ask);
+            let hard = old.ask & !old.soft | ruling.ask & !ruling.soft;
+            Exec { interpreters: Ruling { ask, soft: ask & !hard, ..old }, ..exec }
+        }
+        None => Exec {
+            program: bprm.file()?.dentry()?,
+            argc: bprm.argc()?.into(),
+            own: ruling,
+            interpreters: Ruling::default(),
+        },
+    };
+    EXECS.insert(task, exec, 0).ok()
+}
+
+hook! {
+    /// Runs for the file that was named, and again for each interpreter.
+    fn bprm_check_security(arguments) {
+        let bprm = Binprm(arguments.get(0));
+        end_launch(bprm);
+        guarded(|subject| {
+            let (binding, file) = (subject.binding(), bprm.load_file()?.load_dentry()?);
+            let place = locate(binding, file, false);
+            let mut case = Case::new(subject, binding, Op::Exec, Reason::Internal).on_file(file, false);
+            case.manner = manner::ASK_LATER;
+            note(bprm, case.consult(place, right(Right::Exec)).ruling)?;
+            Some(case.decide())
+        })
+    }
+}
+
+hook! {
+    fn bprm_committed_creds(arguments) {
+        in_scope(|subject| {
+            command::judge(subject, Binprm(arguments.get(0)));
+            Some(Outcome::ALLOW)
+        });
+        Outcome::ALLOW
+    }
+}
+
+hook! {
+    /// Keeps the dynamic loader from running what `deny.exec` names.
+    fn mmap_file(arguments) {
+        let file = arguments.get(0);
+        if file == 0 || arguments.get(2) & PROT_EXEC == 0 {
+            Outcome::ALLOW
+        } else {
+            in_scope(|subject| {
+                Some(require(subject, File(file).load_dentry()?, false, right(Right::Map), 0))
+            })
+        }
+    }
+}
+
+#[inline(always)]
+fn make_executable(subject: Subject, file: Dentry) -> Outcome {
+    let binding = subject.binding();
+    let place = Walk::new(binding, Landmark::NONE).to(file, false);
+    if place.is_clear(right(Right::Map)) {
+        return Outcome::ALLOW;
+    }
+    Case::new(subject, binding, Op::Exec, Reason::Internal)
+        .on_file(file, false)
+        .consult(place, right(Right::Map))
+        .decide()
+}
+
+hook! {
+    fn file_mprotect(arguments) {
+        if arguments.get(2) & PROT_EXEC == 0 {
+            Outcome::ALLOW
+        } else {
+            in_scope(|subject| match read(arguments.get(0) + offset!(vma_file))? {
+                0 => Some(Outcome::ALLOW),
+                file => Some(make_executable(subject, File(file).dentry()?)),
+            })
+        }
+    }
+}

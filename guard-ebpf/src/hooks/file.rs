@@ -1,0 +1,140 @@
+//! Every way to read or change a file.
+
+use guard_common::report::Reason;
+use guard_common::verdict::{Op, Right};
+
+use super::{guarded, hook};
+use crate::case::{Case, Outcome, manner, right};
+use crate::kernel::{Dentry, File, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, offset, read};
+use crate::locate::locate;
+use crate::moves::Move;
+use crate::scope::Subject;
+
+const READ: u32 = right(Right::Read);
+const WRITE: u32 = right(Right::Write);
+const DELETE: u32 = right(Right::Delete);
+
+/// Requires `rights` on a hook's own `file`, or on a `directory` of that name.
+#[inline(always)]
+pub fn require(
+    subject: Subject,
+    file: Dentry,
+    directory: bool,
+    rights: u32,
+    manner: u16,
+) -> Outcome {
+    let binding = subject.binding();
+    let place = locate(binding, file, directory);
+    if place.is_clear(rights) {
+        return Outcome::ALLOW;
+    }
+    let mut case = Case::new(subject, binding, Op::Read, Reason::Internal).on_file(file, directory);
+    case.manner = manner;
+    case.consult(place, rights).decide()
+}
+
+/// Requires `write` on something that exists.
+#[inline(always)]
+pub fn change(subject: Subject, file: Dentry) -> Outcome {
+    require(subject, file, file.load_is_directory(), WRITE, 0)
+}
+
+#[inline(always)]
+fn on_name(name: u64, directory: bool, rights: u32) -> Outcome {
+    guarded(|subject| Some(require(subject, Dentry(name), directory, rights, 0)))
+}
+
+#[inline(always)]
+fn on_metadata(file: u64) -> Outcome {
+    guarded(|subject| Some(change(subject, Dentry(file))))
+}
+
+#[inline(always)]
+fn on_attributes(file: u64, attributes: u64) -> Outcome {
+    const SIZE: u32 = 1 << 3;
+    const FORCE: u32 = 1 << 9;
+    const FILE: u32 = 1 << 13;
+    guarded(|subject| {
+        let valid = read::<u32>(attributes + offset!(iattr_valid))?;
+        // Truncating through a descriptor, and dropping setuid on a write, were judged at the open.
+        let judged = valid & FILE != 0 || valid & (FORCE | SIZE) == FORCE;
+        Some(if judged { Outcome::ALLOW } else { change(subject, Dentry(file)) })
+    })
+}
+
+hook! {
+    fn file_open(arguments) {
+        const FMODE_READ: u32 = 1;
+        const FMODE_WRITE: u32 = 2;
+        const FOR_EXEC: u32 = 0x20;
+        const O_TRUNC: u32 = 0o1000;
+        guarded(|subject| {
+            let file = File(arguments.get(0));
+            let (dentry, kind) = (file.load_dentry()?, file.load_kind()?);
+            if kind == S_IFBLK {
+                return Some(Case::floor(subject, Reason::Device, 0).on_file(dentry, false).decide());
+            }
+            let (mode, flags) = (file.load_mode(), file.load_flags());
+            // O_RDONLY | O_TRUNC empties a file; access mode 3 opens one for ioctls.
+            let writes = mode & FMODE_WRITE != 0 || flags & O_TRUNC != 0;
+            let reads = mode & (FMODE_READ | FMODE_WRITE) != FMODE_WRITE;
+            let rights = if writes { WRITE } else { 0 } | if reads { READ } else { 0 };
+            let manner = if flags & FOR_EXEC != 0 { manner::FOR_EXEC } else { 0 };
+            Some(require(subject, dentry, kind == S_IFDIR, rights, manner))
+        })
+    }
+}
+
+hook! {
+    fn path_mknod(arguments) {
+        guarded(|subject| {
+            let (name, kind) = (Dentry(arguments.get(1)), arguments.get(2) as u16 & S_IFMT);
+            // Character device 0:0 is a whiteout, which anybody may make.
+            if kind == S_IFBLK || (kind == S_IFCHR && arguments.get(3) as u32 != 0) {
+                return Some(Case::floor(subject, Reason::Device, 0).on_file(name, false).refuse());
+            }
+            // open(2) passes no type bits here on some kernels, and `file_open` follows.
+            let opens = matches!(kind, 0 | S_IFREG);
+            Some(require(subject, name, false, WRITE, if opens { manner::FIRST_OF_TWO } else { 0 }))
+        })
+    }
+}
+
+hook! { fn path_mkdir(arguments) { on_name(arguments.get(1), true, WRITE) } }
+hook! { fn path_symlink(arguments) { on_name(arguments.get(1), false, WRITE) } }
+hook! { fn path_unlink(arguments) { on_name(arguments.get(1), false, DELETE) } }
+hook! { fn path_rmdir(arguments) { on_name(arguments.get(1), true, DELETE) } }
+
+hook! {
+    fn path_link(arguments) {
+        guarded(|subject| {
+            Some(Move::link(subject, Dentry(arguments.get(0)), Dentry(arguments.get(2))).judge())
+        })
+    }
+}
+
+hook! {
+    fn path_rename(arguments) {
+        const RENAME_EXCHANGE: u64 = 2;
+        guarded(|subject| {
+            let (from, to) = (Dentry(arguments.get(1)), Dentry(arguments.get(3)));
+            Some(Move::rename(subject, from, to).judge().and_then(|| {
+                if arguments.get(4) & RENAME_EXCHANGE == 0 {
+                    return Outcome::ALLOW;
+                }
+                Move::rename(subject, to, from).judge()
+            }))
+        })
+    }
+}
+
+hook! { fn inode_setattr(arguments) { on_attributes(arguments.get(0), arguments.get(1)) } }
+hook! {
+    /// For kernels whose hook takes the mount's id map first.
+    fn inode_setattr_idmap(arguments) { on_attributes(arguments.get(1), arguments.get(2)) }
+}
+hook! { fn inode_setxattr(arguments) { on_metadata(arguments.get(1)) } }
+hook! { fn inode_removexattr(arguments) { on_metadata(arguments.get(1)) } }
+hook! { fn inode_set_acl(arguments) { on_metadata(arguments.get(1)) } }
+hook! { fn inode_remove_acl(arguments) { on_metadata(arguments.get(1)) } }
+hook! { fn inode_file_setattr(arguments) { on_metadata(arguments.get(0)) } }

@@ -1,0 +1,222 @@
+//! What no policy can grant. The floor's paths and ports are in the table and its maps.
+
+use guard_common::maps::{PROBE_ERRNO, PROBE_IOCTL};
+use guard_common::report::Reason;
+
+use super::file::change;
+use super::{Arguments, guarded, hook, in_scope};
+use crate::case::{Case, Outcome};
+use crate::kernel::{
+    Binprm, File, Task, UserNamespace, current_pid, follow, is_named, offset, read,
+};
+use crate::maps::{HELD, LAUNCHING, lookup};
+use crate::scope::{Standing, Subject};
+
+#[inline(always)]
+fn forbid(reason: Reason, detail: u32) -> Outcome {
+    guarded(|subject| Some(Case::floor(subject, reason, detail).refuse()))
+}
+
+#[inline(always)]
+fn reaches(subject: Subject, task: Task) -> bool {
+    Standing::of_task(task).guarded().is_some_and(|other| subject.contains(other))
+}
+
+hook! {
+    fn task_kill(arguments) {
+        guarded(|subject| {
+            let (target, number) = (Task(arguments.get(0)), arguments.get(2) as u32);
+            let pid = target.pid()?;
+            if pid == current_pid() || reaches(subject, target) {
+                return Some(Outcome::ALLOW);
+            }
+            // Signal 0 only asks whether a process exists, and EPERM answers that truly.
+            Some(Case::floor(subject, Reason::Signal, pid).quiet_if(number == 0).refuse())
+        })
+    }
+}
+
+hook! {
+    fn ptrace_access_check(arguments) {
+        const NOAUDIT: u64 = 4;
+        guarded(|subject| {
+            let target = Task(arguments.get(0));
+            let pid = target.pid()?;
+            // A held process must stay as it was shown, and a launching one has rights to steal.
+            let sealed = lookup(&HELD, &pid).is_some() || lookup(&LAUNCHING, &target.0).is_some();
+            if !sealed && reaches(subject, target) {
+                return Some(Outcome::ALLOW);
+            }
+            // `ps` gets here for every process, and the kernel then only leaves out some fields.
+            let quiet = arguments.get(1) & NOAUDIT != 0;
+            Some(Case::floor(subject, Reason::Trace, pid).quiet_if(quiet).refuse())
+        })
+    }
+}
+
+hook! {
+    /// A CPU limit is a signal by other means. The hook names no task, so no scope is known.
+    fn task_prlimit(arguments) {
+        const WRITE: u64 = 2;
+        if arguments.get(2) & WRITE == 0 || arguments.get(0) == arguments.get(1) {
+            Outcome::ALLOW
+        } else {
+            forbid(Reason::Limits, 0)
+        }
+    }
+}
+
+hook! {
+    /// A descriptor's owner gets SIGIO, which ends a process that doesn't expect it.
+    fn file_fcntl(arguments) {
+        const F_SETOWN: u32 = 8;
+        const F_SETOWN_EX: u32 = 15;
+        match arguments.get(1) as u32 {
+            F_SETOWN => guarded(|subject| {
+                let owner = arguments.get(2) as u32;
+                if owner == 0 || owner == Task::current().namespaced_pid()? {
+                    return Some(Outcome::ALLOW);
+                }
+                Some(Case::floor(subject, Reason::Signal, owner).refuse())
+            }),
+            // Its argument lies in user memory, where it can change after any check.
+            F_SETOWN_EX => forbid(Reason::Signal, 0),
+            _ => Outcome::ALLOW,
+        }
+    }
+}
+
+hook! {
+    /// `run` sets no_new_privs, and the program then runs without the gain. This is for `attach`.
+    fn bprm_creds_from_file(arguments) {
+        guarded(|subject| {
+            if !Binprm(arguments.get(0)).cred()?.exceeds(Task::current().cred()?)? {
+                return Some(Outcome::ALLOW);
+            }
+            let file = File(arguments.get(1)).dentry()?;
+            Some(Case::floor(subject, Reason::Privilege, 0).on_file(file, false).refuse())
+        })
+    }
+}
+
+/// The type and number of an ioctl, without its direction and size, which differ between ABIs.
+const fn request(kind: u8, number: u8) -> u16 {
+    (kind as u16) << 8 | number as u16
+}
+
+#[inline(always)]
+fn ioctl(arguments: &Arguments) -> Outcome {
+    const TIOCSTI: u16 = request(b'T', 0x12);
+    const TIOCLINUX: u16 = request(b'T', 0x1c);
+    const FIOSETOWN: u16 = request(0x89, 1);
+    const SIOCSPGRP: u16 = request(0x89, 2);
+    const SNAP_CREATE: u16 = request(0x94, 1);
+    const SUBVOL_CREATE: u16 = request(0x94, 14);
+    const SNAP_DESTROY: u16 = request(0x94, 15);
+    const SNAP_CREATE_V2: u16 = request(0x94, 23);
+    const SUBVOL_CREATE_V2: u16 = request(0x94, 24);
+    const SNAP_DESTROY_V2: u16 = request(0x94, 63);
+    // These change a file through a descriptor that was opened only for reading.
+    const SETFLAGS: u16 = request(b'f', 2);
+    const EXT4_SETVERSION: u16 = request(b'f', 4);
+    const SET_ENCRYPTION_POLICY: u16 = request(b'f', 19);
+    const ENABLE_VERITY: u16 = request(b'f', 133);
+    const SETVERSION: u16 = request(b'v', 2);
+    const FSSETXATTR: u16 = request(b'X', 32);
+    const SUBVOL_SETFLAGS: u16 = request(0x94, 26);
+
+    let command = arguments.get(1) as u32;
+    if command == PROBE_IOCTL {
+        return Outcome(-i64::from(PROBE_ERRNO));
+    }
+    let reason = match command as u16 {
+        TIOCSTI | TIOCLINUX => Reason::Terminal,
+        FIOSETOWN | SIOCSPGRP => Reason::Signal,
+        SNAP_CREATE | SUBVOL_CREATE | SNAP_DESTROY | SNAP_CREATE_V2 | SUBVOL_CREATE_V2
+        | SNAP_DESTROY_V2 => Reason::Subvolume,
+        SETFLAGS
+        | EXT4_SETVERSION
+        | SET_ENCRYPTION_POLICY
+        | ENABLE_VERITY
+        | SETVERSION
+        | FSSETXATTR
+        | SUBVOL_SETFLAGS => Reason::Policy,
+        _ => return Outcome::ALLOW,
+    };
+    guarded(|subject| {
+        Some(match reason {
+            Reason::Policy => change(subject, File(arguments.get(0)).load_dentry()?),
+            _ => Case::floor(subject, reason, 0).refuse(),
+        })
+    })
+}
+
+hook! { fn file_ioctl(arguments) { ioctl(&arguments) } }
+hook! { fn file_ioctl_compat(arguments) { ioctl(&arguments) } }
+
+hook! { fn bpf(arguments) { forbid(Reason::Bpf, arguments.get(0) as u32) } }
+
+hook! {
+    /// The kernel asks only about capabilities that the task has, so this concerns root agents.
+    fn capable(arguments) {
+        const NOAUDIT: u64 = 2;
+        // SYS_MODULE, SYS_RAWIO, SYS_BOOT, MAC_OVERRIDE and MAC_ADMIN.
+        const FORBIDDEN: u64 = 1 << 16 | 1 << 17 | 1 << 22 | 1 << 32 | 1 << 33;
+        let capability = arguments.get(2) as u32 & 63;
+        if FORBIDDEN >> capability & 1 == 0 {
+            Outcome::ALLOW
+        } else {
+            in_scope(|subject| {
+                if !UserNamespace(arguments.get(1)).is_initial()? {
+                    return Some(Outcome::ALLOW);
+                }
+                let quiet = arguments.get(3) & NOAUDIT != 0;
+                Some(Case::floor(subject, Reason::Capability, capability).quiet_if(quiet).refuse())
+            })
+        }
+    }
+}
+
+/// Mounts may change only in a namespace of the agent's own making, which the guard never reads
+/// and from which nothing propagates back.
+#[inline(always)]
+fn change_mounts(subject: Subject) -> Option<Outcome> {
+    let (number, owner) = Task::current().mount_namespace()?;
+    if owner.is_initial()? || number == subject.fixed().mount_namespace {
+        return Some(Case::floor(subject, Reason::Mount, 0).refuse());
+    }
+    Some(Outcome::ALLOW)
+}
+
+hook! {
+    fn sb_mount(arguments) {
+        guarded(|subject| {
+            let kind = arguments.get(2);
+            if kind != 0 && is_named(kind, b"overlay\0")? {
+                return Some(Case::floor(subject, Reason::Overlay, 0).refuse());
+            }
+            change_mounts(subject)
+        })
+    }
+}
+
+hook! { fn sb_umount(_) { guarded(change_mounts) } }
+hook! { fn sb_remount(_) { guarded(change_mounts) } }
+hook! { fn sb_pivotroot(_) { guarded(change_mounts) } }
+hook! { fn move_mount(_) { guarded(change_mounts) } }
+
+hook! {
+    /// Stops an overlay in the new mount API before its set-up, which already deletes files.
+    fn fs_context_parse_param(arguments) {
+        /// Says that the parameter is not for this LSM. 0 would swallow it.
+        const ENOPARAM: Outcome = Outcome(-519);
+        guarded(|subject| {
+            let kind = follow(arguments.get(0) + offset!(fs_context_type))?;
+            if is_named(read(kind + offset!(fs_type_name))?, b"overlay\0")? {
+                return Some(Case::floor(subject, Reason::Overlay, 0).refuse());
+            }
+            Some(Outcome::ALLOW)
+        })
+        .and_then(|| ENOPARAM)
+    }
+}

@@ -1,0 +1,66 @@
+//! The LSM programs. Each extracts its object and hands it on; the loader's table of hooks says
+//! which promise each keeps. The kernel calls none of them after another LSM has denied.
+
+mod exec;
+mod file;
+mod floor;
+mod lifetime;
+mod net;
+
+use aya_ebpf::programs::LsmContext;
+use guard_common::report::Reason;
+
+use crate::case::{Case, Outcome};
+use crate::command::stop_if_woken;
+use crate::kernel::opaque;
+use crate::scope::{Standing, Subject};
+
+/// A hook's arguments.
+pub struct Arguments(LsmContext);
+
+impl Arguments {
+    #[inline(always)]
+    fn get(&self, index: usize) -> u64 {
+        self.0.arg(index)
+    }
+}
+
+/// Defines a program that is named after its hook. Its body gives an [`Outcome`].
+macro_rules! hook {
+    ($(#[$doc:meta])* fn $name:ident($arguments:pat_param) { $($body:tt)* }) => {
+        $(#[$doc])*
+        #[aya_ebpf::macros::lsm]
+        pub fn $name(context: aya_ebpf::programs::LsmContext) -> i32 {
+            let $arguments = $crate::hooks::Arguments(context);
+            let outcome = { $($body)* };
+            $crate::hooks::errno(outcome)
+        }
+    };
+}
+use hook;
+
+/// The verifier wants proof that the result is 0 or an errno.
+#[inline(always)]
+fn errno(outcome: Outcome) -> i32 {
+    let number = opaque(outcome.0.wrapping_neg() as u64) & 0xfff;
+    -(opaque(number) as i32)
+}
+
+/// Judges the current task, if it is guarded. What can't be read is refused.
+#[inline(always)]
+fn in_scope(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
+    match Standing::current() {
+        Standing::Unguarded => Outcome::ALLOW,
+        Standing::Unknown => Outcome::EACCES,
+        Standing::Guarded(subject) => {
+            judge(subject).unwrap_or_else(|| Case::floor(subject, Reason::Internal, 0).refuse())
+        }
+    }
+}
+
+/// As [`in_scope`], and a held process that gets here dies. For every hook but those that the
+/// kernel calls while it finishes the exec of a process that has just been held.
+#[inline(always)]
+fn guarded(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
+    in_scope(|subject| if stop_if_woken(subject) { Some(Outcome::EPERM) } else { judge(subject) })
+}

@@ -1,0 +1,148 @@
+//! `self`: the loopback ports on which an agent listens.
+//!
+//! The map only says where to look. The socket itself is checked at each connect, so a port that
+//! was closed and taken by somebody else is no longer the agent's.
+
+use guard_common::maps::Endpoint;
+
+use crate::kernel::{follow, global, offset, read};
+use crate::maps::LISTENERS;
+use crate::scope::{Standing, Subject};
+
+pub const AF_INET: u16 = 2;
+pub const AF_INET6: u16 = 10;
+pub const IPPROTO_TCP: u16 = 6;
+pub const IPPROTO_UDP: u16 = 17;
+pub const IPPROTO_MPTCP: u16 = 262;
+
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Sock(pub u64);
+
+impl Sock {
+    /// The `struct sock` of a `struct socket`.
+    #[inline(always)]
+    pub fn of_socket(socket: u64) -> Option<Self> {
+        follow(socket + offset!(socket_sock)).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn family(self) -> Option<u16> {
+        read(self.0 + offset!(sock_family))
+    }
+
+    #[inline(always)]
+    pub fn protocol(self) -> Option<u16> {
+        read(self.0 + offset!(sock_protocol))
+    }
+
+    /// The scope in which the socket was made.
+    #[inline(always)]
+    pub fn scope(self) -> Option<Subject> {
+        Standing::of_cgroup(follow(self.0 + offset!(sock_cgroup))?).guarded()
+    }
+
+    #[inline(always)]
+    pub fn local(self) -> Option<Endpoint> {
+        let port = read::<u16>(self.0 + offset!(sock_port))?.to_be();
+        match self.family()? {
+            AF_INET => Some(Endpoint::v4(read(self.0 + offset!(sock_address4))?, port)),
+            AF_INET6 => Some(Endpoint::v6(read(self.0 + offset!(sock_address6))?, port)),
+            _ => None,
+        }
+    }
+}
+
+/// An address of the wildcard kind is all zeros, IPv4-mapped for an IPv4 socket.
+#[repr(C)]
+pub struct ListenerKey {
+    network: u64,
+    endpoint: Endpoint,
+    agent: u32,
+    datagram: u64,
+}
+
+impl ListenerKey {
+    #[inline(always)]
+    fn new(subject: Subject, sock: Sock, endpoint: Endpoint) -> Option<Self> {
+        Some(Self {
+            network: read(sock.0 + offset!(sock_net))?,
+            endpoint,
+            agent: subject.agent(),
+            datagram: (sock.protocol()? == IPPROTO_UDP).into(),
+        })
+    }
+}
+
+/// Notes that `sock` is, or is about to be, bound to `endpoint`.
+#[inline(always)]
+pub fn note(subject: Subject, sock: Sock, endpoint: Endpoint) -> Option<()> {
+    if endpoint.port == 0 || !(endpoint.is_loopback() || endpoint.is_unspecified()) {
+        return None;
+    }
+    LISTENERS.insert(ListenerKey::new(subject, sock, endpoint)?, sock.0, 0).ok()
+}
+
+/// Whether `sock` listens; for UDP, whether it is bound, unconnected and has its port to itself.
+#[inline(always)]
+pub fn is_listening(sock: Sock) -> Option<bool> {
+    const CLOSE: u8 = 7;
+    const LISTEN: u8 = 10;
+    const SHARES_PORT: u8 = 0x1f;
+    let state = read::<u8>(sock.0 + offset!(sock_state))?;
+    Some(if sock.protocol()? == IPPROTO_UDP {
+        state == CLOSE && read::<u8>(sock.0 + offset!(sock_options))? & SHARES_PORT == 0
+    } else {
+        state == LISTEN
+    })
+}
+
+#[repr(C)]
+struct Probe {
+    key: ListenerKey,
+    /// The connection is IPv4.
+    v4: u64,
+}
+
+#[inline(always)]
+fn is_live(probe: &Probe) -> Option<bool> {
+    const V6_ONLY: u8 = 0x20;
+    let key = &probe.key;
+    // SAFETY: the entry stays allocated while this program runs.
+    let sock = Sock(unsafe { *LISTENERS.get_ptr(key)? });
+    let local = sock.local()?;
+    let (have, want) = (local.address, key.endpoint.address);
+    Some(
+        (have[0] ^ want[0]) | (have[1] ^ want[1]) | (have[2] ^ want[2]) | (have[3] ^ want[3]) == 0
+            && local.port == key.endpoint.port
+            && (probe.v4 == 0 || read::<u8>(sock.0 + offset!(sock_options))? & V6_ONLY == 0)
+            && (sock.protocol()? == IPPROTO_UDP) == (key.datagram != 0)
+            && is_listening(sock)?
+            && read::<u64>(sock.0 + offset!(sock_net))? == key.network
+            && Sock::of_socket(follow(sock.0 + offset!(sock_socket))?)?.0 == sock.0
+            && sock.scope()?.agent() == key.agent,
+    )
+}
+
+global! {
+    guard_is_live as fn live(probe: &mut Probe) -> u32, or 0, {
+        u32::from(is_live(probe) == Some(true))
+    }
+}
+
+/// Whether what `from` sends to the loopback `endpoint` reaches the same agent.
+#[inline(always)]
+pub fn is_own(subject: Subject, from: Sock, endpoint: Endpoint) -> Option<bool> {
+    let v4 = endpoint.is_v4();
+    let mut probe = Probe { key: ListenerKey::new(subject, from, endpoint)?, v4: v4.into() };
+    if live(&mut probe) != 0 {
+        return Some(true);
+    }
+    // The wildcard of its own family, and then that of IPv6, which also takes IPv4.
+    probe.key.endpoint.address[3] = 0;
+    if live(&mut probe) != 0 {
+        return Some(true);
+    }
+    probe.key.endpoint.address[2] = 0;
+    Some(v4 && live(&mut probe) != 0)
+}

@@ -1,0 +1,34 @@
+//! The kernel side of agent-guard: thin hooks, one decision, one report.
+//!
+//! Functions marked `#[unsafe(no_mangle)]` are global to the verifier, which checks each once per
+//! program instead of at every call. They take their state through one pointer, whose contents the
+//! verifier doesn't track; that is also what lets their loops converge at once.
+#![no_std]
+#![no_main]
+#![feature(asm_experimental_arch)]
+
+mod address;
+mod case;
+mod command;
+mod decide;
+mod dns;
+mod feed;
+mod hooks;
+mod kernel;
+mod listeners;
+mod locate;
+mod maps;
+mod moves;
+mod report;
+mod scope;
+mod walk;
+
+#[unsafe(link_section = "license")]
+#[unsafe(no_mangle)]
+static LICENSE: [u8; 13] = *b"Dual MIT/GPL\0";
+
+#[panic_handler]
+fn panic(_info: &core::panic::PanicInfo) -> ! {
+    // Never reached: the verifier refuses a program that contains this loop.
+    loop {}
+}

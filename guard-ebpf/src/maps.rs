@@ -1,0 +1,125 @@
+//! Every map. Their layouts are in guard-common, but for those that only the kernel reads.
+
+use aya_ebpf::bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, InodeStorage, LruHashMap, RingBuf};
+use aya_ebpf::macros::btf_map;
+use guard_common::limits::*;
+use guard_common::maps::*;
+use guard_common::report::Report;
+use guard_common::table::Table;
+
+use crate::command::Exec;
+use crate::dns::Redirect;
+use crate::listeners::ListenerKey;
+use crate::locate::DirectoryCache;
+
+/// The controller maps these into its memory, where it can change single words atomically.
+const SHARED: usize = BPF_F_MMAPABLE as usize;
+/// For maps that only the controller fills.
+const ON_DEMAND: usize = BPF_F_NO_PREALLOC as usize;
+
+pub type Cells = Array<u64, 1, { (BPF_F_INNER_MAP | BPF_F_MMAPABLE) as usize }>;
+
+#[btf_map]
+pub static CONTROL: Array<Control, 1, SHARED> = Array::new();
+#[btf_map]
+pub static INDEX: Array<Bucket, { INDEX_BUCKETS as usize }, SHARED> = Array::new();
+#[btf_map]
+pub static SCOPES: Array<Scope, { MAX_SCOPES as usize + 1 }, SHARED> = Array::new();
+#[btf_map]
+pub static TALLIES: Array<Tally, { MAX_SCOPES as usize + 1 }, SHARED> = Array::new();
+#[btf_map]
+pub static TABLES: ArrayOfMaps<Cells, { MAX_TABLES as usize }> = ArrayOfMaps::new();
+/// From `s_dev` to table key. An entry dies with its superblock, since device numbers are reused.
+#[btf_map]
+pub static FILESYSTEMS: HashMap<u32, u32, { MAX_FILESYSTEMS as usize }, ON_DEMAND> = HashMap::new();
+#[btf_map]
+pub static DIRECTORIES: InodeStorage<DirectoryCache> = InodeStorage::new();
+#[btf_map]
+pub static REPORTS: RingBuf<Report, { RING_BYTES as usize }> = RingBuf::new();
+/// By task address: what `bprm_check_security` leaves for `bprm_committed_creds`.
+#[btf_map]
+pub static EXECS: HashMap<u64, Exec, { MAX_EXECS as usize }> = HashMap::new();
+#[btf_map]
+pub static HELD: HashMap<u32, Hold, { MAX_EXECS as usize }> = HashMap::new();
+/// By task address: children of systemd that are still setting a service up.
+#[btf_map]
+pub static LAUNCHING: HashMap<u64, u8, 1024> = HashMap::new();
+#[btf_map]
+pub static GRANTS: HashMap<GrantKey, Grant, { MAX_GRANTS as usize }, ON_DEMAND> = HashMap::new();
+/// To the address of the `struct sock`.
+#[btf_map]
+pub static LISTENERS: LruHashMap<ListenerKey, u64, { MAX_LISTENERS as usize }> = LruHashMap::new();
+#[btf_map]
+pub static ADMISSIONS: HashMap<AdmissionKey, Admission, { MAX_ADMISSIONS as usize }, ON_DEMAND> =
+    HashMap::new();
+/// Loopback ports, in host order, that no guarded process may address.
+#[btf_map]
+pub static RESERVED_PORTS: HashMap<u32, u8, { 2 * MAX_SCOPES as usize }, ON_DEMAND> =
+    HashMap::new();
+/// By socket cookie.
+#[btf_map]
+pub static REDIRECTS: LruHashMap<u64, Redirect, 8192> = LruHashMap::new();
+
+/// The table that a scope is bound to.
+#[derive(Clone, Copy)]
+pub struct BoundTable(&'static Cells);
+
+impl BoundTable {
+    #[inline(always)]
+    pub fn of(binding: Binding) -> Option<Self> {
+        TABLES.get(binding.table()).map(Self)
+    }
+}
+
+impl Table for BoundTable {
+    #[inline(always)]
+    fn cell(&self, index: u32) -> Option<u64> {
+        self.0.get(index).copied()
+    }
+}
+
+/// A copy of the value under `key`.
+#[inline(always)]
+pub fn lookup<K, V: Copy, const N: usize, const F: usize>(
+    map: &HashMap<K, V, N, F>,
+    key: &K,
+) -> Option<V> {
+    // SAFETY: the entry stays allocated while this program runs.
+    map.get_ptr(key).map(|value| unsafe { *value })
+}
+
+/// A word of a map that other CPUs and the controller also use.
+#[derive(Clone, Copy)]
+pub struct Word(pub *mut u64);
+
+/// The [`Word`] for a field of the map value that `$value` points to.
+macro_rules! word {
+    ($value:expr, $field:ident) => {{
+        let value = $value;
+        // SAFETY: `value` came from a map look-up, so it points to a whole value.
+        $crate::maps::Word(unsafe { &raw mut (*value).$field }.cast())
+    }};
+}
+pub(crate) use word;
+
+impl Word {
+    #[inline(always)]
+    pub fn get(self) -> u64 {
+        // SAFETY: it points to an aligned word of a map value.
+        unsafe { self.0.read_volatile() }
+    }
+
+    #[inline(always)]
+    pub fn set(self, value: u64) {
+        // SAFETY: as in `get`.
+        unsafe { self.0.write_volatile(value) }
+    }
+
+    /// Adds one atomically. The BPF target has no atomic read-modify-write in `core`.
+    #[inline(always)]
+    pub fn increment(self) {
+        // SAFETY: as in `get`.
+        unsafe { core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) self.0, in(reg) 1_u64) }
+    }
+}

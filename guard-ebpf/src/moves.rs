@@ -1,0 +1,135 @@
+//! Renames and links: a file must not gain rights by getting another name.
+
+use guard_common::maps::Binding;
+use guard_common::report::Reason;
+use guard_common::table::{State, Table, record};
+use guard_common::verdict::{Layers, Op, Right, Ruling};
+
+use crate::case::{Case, Outcome, right};
+use crate::decide::{enforcing, is_exempt};
+use crate::kernel::{Dentry, global, repeat};
+use crate::maps::BoundTable;
+use crate::scope::Subject;
+use crate::walk::{Landmark, Place, Walk};
+
+#[repr(C)]
+pub struct Move {
+    binding: Binding,
+    from: Dentry,
+    to: Dentry,
+    source: Place,
+    target: Place,
+    slot: u32,
+    directory: bool,
+    /// The old name stays.
+    link: bool,
+    /// The new name is in use.
+    replaces: bool,
+    /// The record's cell being compared.
+    cell: u8,
+}
+
+impl Move {
+    #[inline(always)]
+    pub fn rename(subject: Subject, from: Dentry, to: Dentry) -> Self {
+        Self {
+            binding: subject.binding(),
+            from,
+            to,
+            source: Place::lost(Reason::Internal),
+            target: Place::lost(Reason::Internal),
+            slot: subject.slot,
+            directory: from.load_is_directory(),
+            link: false,
+            replaces: to.load_inode().is_some(),
+            cell: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn link(subject: Subject, from: Dentry, to: Dentry) -> Self {
+        Self { link: true, ..Self::rename(subject, from, to) }
+    }
+
+    #[inline(always)]
+    pub fn judge(mut self) -> Outcome {
+        locate_ends(&mut self);
+        Outcome(judge_move(&mut self))
+    }
+
+    #[inline(always)]
+    fn require(&self, subject: Subject, file: Dentry, place: Place, rights: u32) -> Outcome {
+        if place.is_clear(rights) {
+            return Outcome::ALLOW;
+        }
+        Case::new(subject, self.binding, Op::Write, Reason::Internal)
+            .on_file(file, self.directory)
+            .consult(place, rights)
+            .decide()
+    }
+
+    /// Whether an enforcing layer is milder on the next right under the new name. It is judged by
+    /// layer, since a subagent's move must not widen what its parent may do either.
+    #[inline(always)]
+    fn gains_right(&self, from: State, to: State, layers: Layers) -> Option<bool> {
+        let table = BoundTable::of(self.binding)?;
+        let old = Ruling::from_cell(table.field(from, self.cell.into())?);
+        let new = Ruling::from_cell(table.field(to, self.cell.into())?);
+        Some((old.deny & !new.deny | old.ask & !new.objectors()) & layers != 0)
+    }
+
+    #[inline(always)]
+    fn changes_rights(&mut self, layers: Layers) -> Option<bool> {
+        let (Some(from), Some(to)) = (self.source.state(), self.target.state()) else {
+            let anonymous = Reason::Anonymous as u8;
+            return Some(self.source.reason() != anonymous || self.target.reason() != anonymous);
+        };
+        if from == to {
+            return Some(false);
+        }
+        if self.directory {
+            let table = BoundTable::of(self.binding)?;
+            let class = |state| table.field(state, record::MOVE_CLASS);
+            return Some(class(from)? != class(to)?);
+        }
+        repeat(Right::ALL.len() as u32, || {
+            let same = self.gains_right(from, to, layers) == Some(false);
+            self.cell += u8::from(same);
+            same
+        });
+        Some(usize::from(self.cell) != Right::ALL.len())
+    }
+}
+
+global! {
+    guard_locate_ends as fn locate_ends(step: &mut Move) -> u32, or 0, {
+        let mut walk = Walk::new(step.binding, Landmark::NONE);
+        step.source = walk.to(step.from, step.directory);
+        step.target = walk.to(step.to, step.directory);
+        0
+    }
+}
+
+global! {
+    guard_judge_move as fn judge_move(step: &mut Move) -> i64, or Outcome::EACCES.0, {
+        let Some(subject) = Subject::at(step.slot) else { return Outcome::EACCES.0 };
+        let on_source = if step.link { 0 } else { right(Right::Delete) };
+        let on_target = right(Right::Write) | if step.replaces { right(Right::Delete) } else { 0 };
+        let outcome = step
+            .require(subject, step.from, step.source, on_source)
+            .and_then(|| step.require(subject, step.to, step.target, on_target));
+        let layers = enforcing(subject, step.binding);
+        if outcome != Outcome::ALLOW || layers == 0 {
+            return outcome.0;
+        }
+        if step.changes_rights(layers) == Some(false) || is_exempt() {
+            return Outcome::ALLOW.0;
+        }
+        // EXDEV makes `mv` and `git clone` copy, and each file is then judged. That is ordinary
+        // work and no event, unless the link was a way to a file that can't be read.
+        if step.link {
+            step.require(subject, step.from, step.source, right(Right::Read));
+        }
+        Outcome::EXDEV.0
+    }
+}

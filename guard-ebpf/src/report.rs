@@ -1,0 +1,216 @@
+//! Writes a decided case into the ring buffer.
+
+use core::ffi::c_void;
+
+use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_CONS_POS, BPF_RB_NO_WAKEUP};
+use aya_ebpf::helpers::generated as helper;
+use guard_common::limits::{
+    CROWDED_RING_QUOTA, LARGE_PAYLOAD, MAX_PATH_DEPTH, RING_BYTES, SMALL_PAYLOAD,
+};
+use guard_common::report::{Report, flag};
+
+use crate::case::Case;
+use crate::kernel::{Binprm, Dentry, Task, current_pid, global, now, opaque, repeat};
+use crate::maps::{CONTROL, REPORTS, TALLIES, word};
+use crate::scope::Subject;
+use crate::walk::key_of;
+
+/// The most that one copy adds: a name and its NUL.
+const PIECE: usize = 256;
+
+/// The ring has no records of a size chosen at run time, so there are two sizes.
+#[repr(C)]
+struct Record<const N: usize> {
+    head: Report,
+    payload: [u8; N],
+    /// Lets the verifier see that a piece which starts in the payload fits.
+    slack: [u8; PIECE],
+    /// What is being copied. It lies here, where the verifier doesn't follow its values.
+    source: u64,
+    strings: u64,
+}
+
+impl<const N: usize> Record<N> {
+    /// Where the next piece goes.
+    #[inline(always)]
+    fn room(&mut self) -> Option<*mut c_void> {
+        let end = opaque(self.head.text_end.into()) as usize;
+        if end >= N {
+            self.head.flags |= flag::TRUNCATED;
+            return None;
+        }
+        Some(self.payload.as_mut_ptr().wrapping_add(end).cast())
+    }
+
+    /// Appends one piece of the current string. Returns whether there are more.
+    #[inline(always)]
+    fn push_piece(&mut self, user: bool) -> Option<bool> {
+        let (to, from) = (self.room()?, self.source as *const c_void);
+        // SAFETY: the helpers check the source, and `slack` follows the payload.
+        let copied = unsafe {
+            if user {
+                helper::bpf_probe_read_user_str(to, PIECE as u32, from)
+            } else {
+                helper::bpf_probe_read_kernel_str(to, PIECE as u32, from)
+            }
+        };
+        if copied <= 0 {
+            self.head.flags |= flag::TRUNCATED;
+            return None;
+        }
+        // A full piece may have been cut, so its NUL is the helper's and the next piece replaces it.
+        let whole = copied < PIECE as i64;
+        let length = if whole { copied } else { copied - 1 };
+        self.head.text_end += length as u32;
+        self.source += length as u64;
+        self.strings -= u64::from(whole);
+        Some(self.strings != 0)
+    }
+
+    #[inline(always)]
+    fn push_strings<const USER: bool>(&mut self, address: u64, count: u32) {
+        self.source = address;
+        self.strings = count.into();
+        repeat(N as u32 + 1, || self.push_piece(USER) == Some(true));
+    }
+
+    /// Appends the name of the dentry in `source` and moves up. Returns whether there are more.
+    #[inline(always)]
+    fn push_name(&mut self) -> Option<bool> {
+        let dentry = Dentry(self.source);
+        let parent = dentry.parent()?;
+        if parent == dentry {
+            return Some(false);
+        }
+        let name = dentry.name()? as *const c_void;
+        // SAFETY: as in `push_piece`.
+        let copied = unsafe { helper::bpf_probe_read_kernel_str(self.room()?, PIECE as u32, name) };
+        self.head.text_end += copied.max(0) as u32;
+        self.source = parent.0;
+        Some(true)
+    }
+
+    /// Appends a file's names. Returns its device.
+    #[inline(always)]
+    fn push_path(&mut self, file: Dentry) -> Option<u32> {
+        self.source = file.0;
+        repeat(2 * MAX_PATH_DEPTH, || self.push_name() == Some(true));
+        file.super_block()?.device()
+    }
+
+    #[inline(always)]
+    fn push_command(&mut self, exec: Binprm) -> Option<()> {
+        self.push_strings::<false>(exec.filename()?, 1);
+        self.push_strings::<false>(exec.interpreter()?, 1);
+        self.push_strings::<true>(exec.arguments()?, exec.argc()?);
+        Some(())
+    }
+
+    #[inline(always)]
+    fn fill(&mut self, case: &Case) -> Option<()> {
+        self.head = Report {
+            time: now(),
+            detail: case.detail.into(),
+            scope: Subject::at(case.slot).map_or(0, |subject| subject.fixed().serial),
+            pid: current_pid(),
+            uid: aya_ebpf::helpers::bpf_get_current_uid_gid() as u32,
+            layers: case.ruling.deny,
+            flags: case.flags,
+            op: case.op,
+            verdict: case.verdict,
+            reason: case.reason,
+            ..Report::default()
+        };
+        if case.file != Dentry::NONE {
+            self.head.target_device = self.push_path(case.file)?;
+            let filesystem = case.file.super_block()?;
+            self.head.target_filesystem = key_of(filesystem, filesystem.magic()?)?;
+        }
+        self.head.target_end = self.head.text_end;
+        if let Some(program) = Task::current().program() {
+            self.head.exe_device = self.push_path(program).unwrap_or(0);
+        }
+        self.head.exe_end = self.head.text_end;
+        if case.flags & flag::COMMAND != 0 {
+            self.push_command(Binprm(case.text))?;
+        } else if case.text_length != 0 {
+            let (to, from) = (self.room()?, case.text as *const c_void);
+            // SAFETY: as in `push_piece`.
+            unsafe { helper::bpf_probe_read_kernel(to, case.text_length.into(), from) };
+            self.head.text_end += u32::from(case.text_length);
+        }
+        Some(())
+    }
+}
+
+const NO_ROOM: u32 = 0;
+const SENT: u32 = 1;
+const TOO_SMALL: u32 = 2;
+
+#[inline(always)]
+fn send<const N: usize>(case: &Case) -> u32 {
+    let Some(mut entry) = REPORTS.reserve_untyped::<Record<N>>(0) else { return NO_ROOM };
+    // SAFETY: the ring's memory is initialised, and any bytes are a valid record.
+    let record = unsafe { entry.assume_init_mut() };
+    if record.fill(case).is_none() {
+        record.head.flags |= flag::TRUNCATED;
+    }
+    if N < LARGE_PAYLOAD && record.head.flags & flag::TRUNCATED != 0 {
+        entry.discard(BPF_RB_NO_WAKEUP.into());
+        return TOO_SMALL;
+    }
+    // A discarded record before this one hides that the reader has caught up, so wake it anyway.
+    entry.submit(if N < LARGE_PAYLOAD {
+        0
+    } else {
+        aya_ebpf::bindings::BPF_RB_FORCE_WAKEUP.into()
+    });
+    SENT
+}
+
+/// Whether the agent may use the ring. A flooding agent gets half of it and no more.
+#[inline(always)]
+fn has_turn(case: &Case) -> Option<bool> {
+    let query = |what: u32| {
+        // SAFETY: the first argument is a ring buffer.
+        unsafe { helper::bpf_ringbuf_query((&raw const REPORTS).cast_mut().cast(), what.into()) }
+    };
+    if query(BPF_RB_AVAIL_DATA) < u64::from(RING_BYTES / 2) {
+        return Some(true);
+    }
+    let tally = TALLIES.get_ptr_mut(Subject::at(case.slot)?.fixed().agent_slot)?;
+    let (crowded, window) = (word!(tally, crowded), word!(tally, window));
+    let reader = query(BPF_RB_CONS_POS) / u64::from(RING_BYTES / 8);
+    if window.get() != reader {
+        window.set(reader);
+        crowded.set(0);
+    }
+    crowded.increment();
+    Some(crowded.get() <= CROWDED_RING_QUOTA)
+}
+
+global! {
+    guard_send_small as fn send_small(case: &mut Case) -> u32, or NO_ROOM, {
+        send::<SMALL_PAYLOAD>(case)
+    }
+}
+
+global! {
+    guard_send_large as fn send_large(case: &mut Case) -> u32, or NO_ROOM, {
+        send::<LARGE_PAYLOAD>(case)
+    }
+}
+
+global! {
+    /// Returns 0 if the report was lost.
+    guard_report as pub fn report(case: &mut Case) -> u32, or NO_ROOM, {
+        let mut result = if has_turn(case) == Some(true) { send_small(case) } else { NO_ROOM };
+        if result == TOO_SMALL {
+            result = send_large(case);
+        }
+        if result == NO_ROOM && let Some(control) = CONTROL.get_ptr_mut(0) {
+            word!(control, lost).increment();
+        }
+        result
+    }
+}

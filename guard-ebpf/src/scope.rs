@@ -1,0 +1,171 @@
+//! Finds the nearest guarded cgroup of a task or a socket.
+
+use aya_ebpf::helpers::generated::bpf_get_current_cgroup_id;
+use guard_common::limits::MAX_SUBAGENT_DEPTH;
+use guard_common::maps::{Binding, Bucket, Scope};
+
+use crate::kernel::{Task, follow, global, offset, opaque, read, repeat};
+use crate::maps::{CONTROL, INDEX, SCOPES, Word, word};
+
+/// What a search gives if it couldn't read the hierarchy. No slot has this number.
+const UNREADABLE: u32 = u32::MAX;
+
+/// Where a task or a socket stands.
+pub enum Standing {
+    Unguarded,
+    Guarded(Subject),
+    /// The hierarchy couldn't be read. Callers refuse.
+    Unknown,
+}
+
+/// A slot of `SCOPES`.
+#[derive(Clone, Copy)]
+pub struct Subject {
+    pub slot: u32,
+    scope: *mut Scope,
+}
+
+impl Standing {
+    /// That of the current task. This runs for every hook on the machine, so it has two short
+    /// cuts: the cgroup is a scope's own, or it is known to lie below none.
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        let id = unsafe { bpf_get_current_cgroup_id() };
+        let Some(bucket) = INDEX.get_ptr_mut(Bucket::of(id)) else { return Self::Unknown };
+        let slot = Bucket::slot(word!(bucket, slots).get(), 0);
+        if slot != 0
+            && let Some(subject) = Subject::at(slot)
+            && subject.cgroup_id() == id
+        {
+            return Self::Guarded(subject);
+        }
+        let Some(control) = CONTROL.get_ptr_mut(0) else { return Self::Unknown };
+        if word!(bucket, unguarded).get() == id ^ word!(control, epoch).get() {
+            return Self::Unguarded;
+        }
+        Self::of_task(Task::current())
+    }
+
+    #[inline(always)]
+    pub fn of_task(task: Task) -> Self {
+        task.cgroup().map_or(Self::Unknown, Self::of_cgroup)
+    }
+
+    #[inline(always)]
+    pub fn of_cgroup(cgroup: u64) -> Self {
+        match search(&mut Search { cgroup, slot: UNREADABLE.into() }) {
+            0 => Self::Unguarded,
+            slot => Subject::at(slot).map_or(Self::Unknown, Self::Guarded),
+        }
+    }
+
+    #[inline(always)]
+    pub fn guarded(self) -> Option<Subject> {
+        match self {
+            Self::Guarded(subject) => Some(subject),
+            Self::Unguarded | Self::Unknown => None,
+        }
+    }
+}
+
+impl Subject {
+    #[inline(always)]
+    pub fn at(slot: u32) -> Option<Self> {
+        SCOPES.get_ptr_mut(slot).map(|scope| Self { slot, scope })
+    }
+
+    /// The fields that don't change while the scope lives.
+    #[inline(always)]
+    pub fn fixed(&self) -> &Scope {
+        // SAFETY: entries of an array are never freed.
+        unsafe { &*self.scope }
+    }
+
+    #[inline(always)]
+    fn cgroup_id(self) -> u64 {
+        word!(self.scope, cgroup_id).get()
+    }
+
+    /// Read this once for each operation: a reload may change it at any time.
+    #[inline(always)]
+    pub fn binding(self) -> Binding {
+        Binding(word!(self.scope, binding).get())
+    }
+
+    #[inline(always)]
+    pub fn holds(self) -> Word {
+        word!(self.scope, holds)
+    }
+
+    #[inline(always)]
+    pub fn dns_port(self) -> u16 {
+        word!(self.scope, dns_port).get() as u16
+    }
+
+    #[inline(always)]
+    pub fn override_until(self) -> Option<u64> {
+        Some(word!(Self::at(self.fixed().agent_slot)?.scope, override_until).get())
+    }
+
+    /// The serial of the agent that this is, or is below.
+    #[inline(always)]
+    pub fn agent(self) -> u32 {
+        self.fixed().lineage[0]
+    }
+
+    /// Whether `other` is this scope or lies below it.
+    #[inline(always)]
+    pub fn contains(self, other: Self) -> bool {
+        let depth = opaque(self.fixed().depth.into()) as usize;
+        depth <= MAX_SUBAGENT_DEPTH && other.fixed().lineage[depth] == self.fixed().serial
+    }
+}
+
+#[repr(C)]
+struct Search {
+    cgroup: u64,
+    slot: u64,
+}
+
+#[inline(always)]
+fn id_of(cgroup: u64) -> Option<u64> {
+    read(follow(cgroup + offset!(cgroup_node))? + offset!(kernfs_id))
+}
+
+/// Looks at one cgroup and moves to its parent. Returns whether to go on.
+#[inline(always)]
+fn climb(search: &mut Search) -> Option<bool> {
+    let id = id_of(search.cgroup)?;
+    let slots = word!(INDEX.get_ptr_mut(Bucket::of(id))?, slots).get();
+    for way in 0..Bucket::WAYS {
+        let slot = Bucket::slot(slots, way);
+        if slot != 0 && Subject::at(slot)?.cgroup_id() == id {
+            search.slot = slot.into();
+            return Some(false);
+        }
+    }
+    let parent = read::<u64>(search.cgroup + offset!(cgroup_parent))?;
+    if parent == 0 {
+        search.slot = 0;
+        return Some(false);
+    }
+    search.cgroup = parent - offset!(cgroup_self);
+    Some(true)
+}
+
+global! {
+    /// The slot of the nearest guarded cgroup at or above the given one, or 0.
+    guard_search as fn search(search: &mut Search) -> u32, or UNREADABLE, {
+        let (Some(control), Some(id)) = (CONTROL.get_ptr_mut(0), id_of(search.cgroup)) else {
+            return UNREADABLE;
+        };
+        // Read before the search, so that an attach during it voids the note made below.
+        let epoch = word!(control, epoch).get();
+        repeat(1 << 20, || climb(search) == Some(true));
+        if search.slot == 0 && let Some(bucket) = INDEX.get_ptr_mut(Bucket::of(id)) {
+            word!(bucket, unguarded).set(id ^ epoch);
+        }
+        search.slot as u32
+    }
+}
