@@ -1,0 +1,102 @@
+//! What a policy's variables stand for.
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::io::Read;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::error::Error;
+
+/// The most that is read of one of git's small files.
+const MAX_GIT_FILE_BYTES: u64 = 64 << 10;
+
+/// The user and the workspace that a policy is resolved for.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Context {
+    pub home: PathBuf,
+    pub workspace: Option<PathBuf>,
+    /// The workspace's own git directory. Without a repository, rules that use it match nothing.
+    pub git_dir: Option<PathBuf>,
+    /// The git directory that all worktrees of the repository share.
+    pub git_common_dir: Option<PathBuf>,
+    /// The workspace's `.git`, if that is a file or link that points elsewhere.
+    pub git_pointer: Option<PathBuf>,
+}
+
+impl Context {
+    /// Takes the real paths of both directories, and finds the workspace's repository.
+    pub fn discover(home: &Path, workspace: Option<&Path>) -> Result<Self, Error> {
+        if !home.is_absolute() {
+            let message = format!("the home directory `{}` is not absolute", home.display());
+            return Err(Error::new(message));
+        }
+        // A service account's home need not exist.
+        let home = fs::canonicalize(home).unwrap_or_else(|_| home.to_owned());
+        let mut context = Self { home, ..Self::default() };
+        let Some(given) = workspace else { return Ok(context) };
+        let unusable = |why: String| Error::new(format!("workspace {}: {why}", given.display()));
+        let workspace = fs::canonicalize(given).map_err(|error| unusable(error.to_string()))?;
+        if !workspace.is_dir() {
+            return Err(unusable("not a directory".into()));
+        }
+        let dot_git = workspace.join(".git");
+        if let Ok(metadata) = dot_git.symlink_metadata() {
+            // A link stays unresolved here: deny rules will follow it, and allow rules won't.
+            let directories = if dot_git.is_dir() {
+                Some((dot_git.clone(), dot_git.clone()))
+            } else {
+                follow_pointer(&workspace, &dot_git)
+            };
+            (context.git_dir, context.git_common_dir) = directories.unzip();
+            context.git_pointer = (!metadata.is_dir()).then_some(dot_git);
+        }
+        context.workspace = Some(workspace);
+        Ok(context)
+    }
+
+    /// What to tell the user if the workspace's `.git` file was not believed.
+    pub fn warning(&self) -> Option<String> {
+        let pointer = self.git_pointer.as_ref().filter(|_| self.git_dir.is_none())?.display();
+        Some(format!(
+            "{pointer} names no repository that points back at it, so nothing is granted there \
+             (`git worktree repair` mends a moved worktree)"
+        ))
+    }
+}
+
+/// The git directory and common directory of a linked worktree or a submodule.
+///
+/// An earlier agent may have written the pointer, to be granted some other directory. So only a
+/// repository that names this workspace in turn is believed.
+fn follow_pointer(workspace: &Path, pointer: &Path) -> Option<(PathBuf, PathBuf)> {
+    let git_dir = real_path(workspace, read(pointer)?.strip_prefix(b"gitdir:")?)?;
+    let is_repository = |path: &Path| path.join("HEAD").is_file() && path.join("objects").is_dir();
+    if let Some(back) = read(&git_dir.join("gitdir")) {
+        let common = real_path(&git_dir, &read(&git_dir.join("commondir"))?)?;
+        let linked = real_path(&git_dir, &back)? == pointer
+            && git_dir.parent()? == common.join("worktrees")
+            && is_repository(&common);
+        return linked.then_some((git_dir, common));
+    }
+    let config = read(&git_dir.join("config"))?;
+    let back = config.split(|&byte| byte == b'\n').find_map(|line| {
+        line.trim_ascii().strip_prefix(b"worktree")?.trim_ascii().strip_prefix(b"=")
+    })?;
+    let submodule = real_path(&git_dir, back)? == workspace && is_repository(&git_dir);
+    submodule.then(|| (git_dir.clone(), git_dir))
+}
+
+fn real_path(base: &Path, text: &[u8]) -> Option<PathBuf> {
+    fs::canonicalize(base.join(OsStr::from_bytes(text.trim_ascii()))).ok()
+}
+
+/// Reads a regular file only: opening a planted FIFO would hang.
+fn read(path: &Path) -> Option<Vec<u8>> {
+    path.symlink_metadata().ok().filter(fs::Metadata::is_file)?;
+    let mut bytes = Vec::new();
+    File::open(path).ok()?.take(MAX_GIT_FILE_BYTES).read_to_end(&mut bytes).ok()?;
+    Some(bytes)
+}

@@ -1,0 +1,190 @@
+//! One policy file's TOML, checked key by key.
+
+use std::ops::Range;
+
+use toml::Spanned;
+use toml::de::{DeTable, DeValue};
+
+use super::error::Error;
+use super::limits::MAX_NAME_BYTES;
+use super::rules::{Key, Tier};
+use super::source::Source;
+
+type Value<'a> = Spanned<DeValue<'a>>;
+
+/// A string of the file, and where it stands.
+#[derive(Clone, Debug)]
+pub(super) struct Text {
+    pub value: String,
+    pub span: Range<usize>,
+}
+
+/// What a file may set, or leave to the files that it extends.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Settings {
+    pub audit: Option<bool>,
+    /// By [`Key`].
+    pub defaults: [Option<Tier>; Key::WITH_DEFAULT.len()],
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Document {
+    pub extends: Vec<Text>,
+    pub settings: Settings,
+    pub lists: Vec<(Tier, Key, Vec<Text>)>,
+    /// The policy of each subagent type.
+    pub subagents: Vec<(String, Text)>,
+}
+
+impl Document {
+    pub fn parse(source: &Source) -> Result<Self, Error> {
+        let table = DeTable::parse(&source.text).map_err(|error| {
+            let place = source.place(&error.span().unwrap_or(0..0));
+            let mut fault = Error::new(format!("invalid TOML: {}", error.message()));
+            if place.excerpt.concat().contains(['“', '”', '‘', '’']) {
+                fault = fault.help("use straight quotes (\")");
+            } else if error.message().contains("escape") {
+                fault = fault.help("put a pattern that has a backslash in 'single quotes'");
+            }
+            fault.at(place)
+        })?;
+        Reader(source).document(table.get_ref())
+    }
+}
+
+struct Reader<'a>(&'a Source);
+
+impl Reader<'_> {
+    fn document(&self, table: &DeTable<'_>) -> Result<Document, Error> {
+        const KEYS: [&str; 8] =
+            ["version", "extends", "mode", "allow", "ask", "deny", "default", "subagents"];
+        // A later version may have other keys, so its number is the better complaint.
+        let version = table.iter().find(|(key, _)| key.get_ref() == "version");
+        if let Some((_, version)) = version {
+            self.version(version)?;
+        }
+        let mut document = Document::default();
+        for (key, value) in table {
+            match key.get_ref().as_ref() {
+                "version" => {}
+                "extends" => document.extends = self.strings("extends", value)?,
+                "mode" => {
+                    let mode = self.choice("mode", value, &["enforce", "audit"])?;
+                    document.settings.audit = Some(mode == 1);
+                }
+                "default" => self.defaults(value, &mut document.settings)?,
+                "subagents" => document.subagents = self.subagents(value)?,
+                name => match Tier::ALL.into_iter().find(|tier| tier.name() == name) {
+                    Some(tier) => self.tier(tier, value, &mut document)?,
+                    None => return Err(self.unknown(name, key.span(), None, &KEYS)),
+                },
+            }
+        }
+        if version.is_none() {
+            let error =
+                Error::new("`version` is missing").help("start the file with `version = 1`");
+            return Err(error.at(self.0.place(&(0..0))));
+        }
+        Ok(document)
+    }
+
+    fn version(&self, value: &Value<'_>) -> Result<(), Error> {
+        let error = match value.get_ref().as_integer() {
+            Some(number) if number.as_str() == "1" => return Ok(()),
+            Some(number) => Error::new(format!("policy version {number} is not supported"))
+                .help("this agent-guard reads version 1"),
+            None => Error::new("`version` must be a whole number").help("write `version = 1`"),
+        };
+        Err(error.at(self.0.place(&value.span())))
+    }
+
+    fn tier(&self, tier: Tier, value: &Value<'_>, document: &mut Document) -> Result<(), Error> {
+        for (name, list) in self.table(tier.name(), value)? {
+            let Some(key) = Key::from_name(name.get_ref()) else {
+                let keys = Key::ALL.map(Key::name);
+                return Err(self.unknown(name.get_ref(), name.span(), Some(tier.name()), &keys));
+            };
+            document.lists.push((tier, key, self.strings(key.name(), list)?));
+        }
+        Ok(())
+    }
+
+    fn defaults(&self, value: &Value<'_>, settings: &mut Settings) -> Result<(), Error> {
+        for (name, verdict) in self.table("default", value)? {
+            match Key::from_name(name.get_ref()) {
+                Some(Key::Command) => {
+                    let error = Error::new("`command` has no default")
+                        .help("a command that no rule matches takes its `exec` verdict");
+                    return Err(error.at(self.0.place(&name.span())));
+                }
+                Some(key) => {
+                    let tier = self.choice(key.name(), verdict, &Tier::ALL.map(Tier::name))?;
+                    settings.defaults[key as usize] = Some(Tier::ALL[tier]);
+                }
+                None => {
+                    let keys = Key::WITH_DEFAULT.map(Key::name);
+                    return Err(self.unknown(name.get_ref(), name.span(), Some("default"), &keys));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn subagents(&self, value: &Value<'_>) -> Result<Vec<(String, Text)>, Error> {
+        let mut types = Vec::new();
+        for (kind, policy) in self.table("subagents", value)? {
+            if !(1..=MAX_NAME_BYTES).contains(&kind.get_ref().len()) {
+                let message = format!("a subagent type has 1 to {MAX_NAME_BYTES} bytes");
+                return Err(Error::new(message).at(self.0.place(&kind.span())));
+            }
+            types.push((kind.get_ref().to_string(), self.string(kind.get_ref(), policy)?));
+        }
+        Ok(types)
+    }
+
+    fn unknown(&self, key: &str, span: Range<usize>, table: Option<&str>, keys: &[&str]) -> Error {
+        let error = match table {
+            Some(table) => Error::new(format!("unknown key `{key}` in [{table}]")),
+            None => Error::new(format!("unknown key `{key}`")),
+        };
+        let error = if table.is_none() && Key::from_name(key).is_some() {
+            error.help("put it under [allow], [ask] or [deny]")
+        } else if ["version", "extends", "mode"].contains(&key) {
+            error.help("move it above the first [table]")
+        } else {
+            error.choose_from(key, keys)
+        };
+        error.at(self.0.place(&span))
+    }
+
+    fn mismatch(&self, key: &str, value: &Value<'_>, expected: &str) -> Error {
+        let found = value.get_ref().type_str();
+        Error::new(format!("`{key}` takes {expected}, not this {found}"))
+            .at(self.0.place(&value.span()))
+    }
+
+    fn table<'v, 'i>(&self, key: &str, value: &'v Value<'i>) -> Result<&'v DeTable<'i>, Error> {
+        let error = || self.mismatch(key, value, "a table").help(format!("write [{key}]"));
+        value.get_ref().as_table().ok_or_else(error)
+    }
+
+    fn string(&self, key: &str, value: &Value<'_>) -> Result<Text, Error> {
+        let text = value.get_ref().as_str().ok_or_else(|| self.mismatch(key, value, "text"))?;
+        Ok(Text { value: text.to_owned(), span: value.span() })
+    }
+
+    fn strings(&self, key: &str, value: &Value<'_>) -> Result<Vec<Text>, Error> {
+        let error = || self.mismatch(key, value, "a list").help(format!("write {key} = [\"…\"]"));
+        let items = value.get_ref().as_array().ok_or_else(error)?;
+        items.iter().map(|item| self.string(key, item)).collect()
+    }
+
+    /// The index of the value among `choices`.
+    fn choice(&self, key: &str, value: &Value<'_>, choices: &[&str]) -> Result<usize, Error> {
+        let Text { value, span } = self.string(key, value)?;
+        choices.iter().position(|choice| *choice == value).ok_or_else(|| {
+            let error = Error::new(format!("`{key}` can't be \"{value}\""));
+            error.choose_from(&value, choices).at(self.0.place(&span))
+        })
+    }
+}

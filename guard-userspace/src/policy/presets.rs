@@ -1,0 +1,20 @@
+//! The policies that are built into the binary.
+
+const PRESETS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/presets.rs"));
+
+/// The names of all presets, in alphabetical order.
+pub fn preset_names() -> impl Iterator<Item = &'static str> {
+    PRESETS.iter().map(|(name, _)| *name)
+}
+
+pub fn preset_text(name: &str) -> Option<&'static str> {
+    PRESETS.iter().find(|(preset, _)| *preset == name).map(|(_, text)| *text)
+}
+
+/// The policy that `run` uses for a program when none is named.
+pub fn preset_for_command(base_name: &str) -> &'static str {
+    ["claude", "codex", "openclaw"]
+        .into_iter()
+        .find(|name| *name == base_name)
+        .unwrap_or("workspace")
+}

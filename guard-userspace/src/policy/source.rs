@@ -1,0 +1,82 @@
+//! The text of one policy file, whatever editor saved it.
+
+use std::fs::{self, File};
+use std::io::Read;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use super::error::{Error, Place};
+use super::limits::MAX_FILE_BYTES;
+
+/// Characters shown on each side of a fault, since a generated policy may be one long line.
+const EXCERPT_CHARS: usize = 60;
+
+#[derive(Debug)]
+pub(super) struct Source {
+    /// What messages and events call it.
+    pub label: String,
+    /// Its real path, unless it is a preset or came through a pipe.
+    pub path: Option<PathBuf>,
+    /// Without a byte order mark, and with LF line ends.
+    pub text: String,
+    line_starts: Vec<usize>,
+}
+
+impl Source {
+    pub fn new(label: String, path: Option<PathBuf>, text: &str) -> Self {
+        let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");
+        let breaks = text.match_indices('\n').map(|(at, _)| at + 1);
+        let line_starts = std::iter::once(0).chain(breaks).collect();
+        Self { label, path, text, line_starts }
+    }
+
+    pub fn read(path: &Path) -> Result<Self, Error> {
+        let mut bytes = Vec::new();
+        File::open(path)
+            .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+            .map_err(|error| Error::new(format!("can't read {}: {error}", path.display())))?;
+        if bytes.len() > MAX_FILE_BYTES {
+            let (path, limit) = (path.display(), MAX_FILE_BYTES >> 20);
+            return Err(Error::new(format!("{path} is too large: the limit is {limit} MiB")));
+        }
+        let real = fs::canonicalize(path).ok().filter(|real| real.is_file());
+        let label = real.as_deref().unwrap_or(path).display().to_string();
+        match decode(&bytes) {
+            Ok(text) => Ok(Self::new(label, real, &text)),
+            Err(valid) => {
+                let start = Self::new(label, None, &String::from_utf8_lossy(&bytes[..valid]));
+                let error = Error::new("the file is not UTF-8 text").help("save it as UTF-8");
+                Err(error.at(start.place(&(start.text.len()..start.text.len()))))
+            }
+        }
+    }
+
+    /// The number of the line that holds byte `offset`, from 1.
+    pub fn line(&self, offset: usize) -> u32 {
+        self.line_starts.partition_point(|&start| start <= offset) as u32
+    }
+
+    pub fn place(&self, span: &Range<usize>) -> Place {
+        let start = self.text.floor_char_boundary(span.start);
+        let line = self.line(start);
+        let before = &self.text[self.line_starts[line as usize - 1]..start];
+        let rest = self.text[start..].lines().next().unwrap_or_default();
+        let (fault, after) = rest.split_at(rest.floor_char_boundary(span.len()));
+        let head = |text: &str| text.chars().take(EXCERPT_CHARS).collect();
+        let hidden = before.chars().count().saturating_sub(EXCERPT_CHARS);
+        let after = if fault.chars().count() > EXCERPT_CHARS { "…".into() } else { head(after) };
+        let excerpt = [before.chars().skip(hidden).collect(), head(fault), after];
+        Place { file: self.label.clone(), line, excerpt }
+    }
+}
+
+/// Reads UTF-8, or UTF-16 with its mark, which PowerShell writes. Fails with the valid length.
+fn decode(bytes: &[u8]) -> Result<String, usize> {
+    let unit = match bytes {
+        [0xff, 0xfe, ..] => u16::from_le_bytes,
+        [0xfe, 0xff, ..] => u16::from_be_bytes,
+        _ => return str::from_utf8(bytes).map(str::to_owned).map_err(|error| error.valid_up_to()),
+    };
+    let (pairs, []) = bytes.as_chunks() else { return Err(0) };
+    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().map_err(|_| 0)
+}

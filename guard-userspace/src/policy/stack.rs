@@ -1,0 +1,159 @@
+//! All the layers that bind one scope, and their joint verdict.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Layers, Op, Ruling, Verdict};
+use serde::{Deserialize, Serialize};
+
+use super::decide::{Decision, Target};
+use super::rules::Resolved;
+
+/// Everything that one table is compiled from, but for the mounts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Stack {
+    pub floor: Floor,
+    pub ceiling: Option<Arc<Resolved>>,
+    /// The agent's policy, then each subagent's.
+    pub layers: Vec<Arc<Resolved>>,
+    /// The layers that aren't in audit mode, with the floor if it holds.
+    pub enforcing: Layers,
+    pub grants: Vec<Grant>,
+}
+
+/// The paths that the guard protects whatever the policy. All are real paths.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Floor {
+    /// These and their contents can't be written or deleted, nor their ancestors moved.
+    pub unwritable: Vec<PathBuf>,
+    /// These and their contents can't be used at all, nor their ancestors moved.
+    pub unreadable: Vec<PathBuf>,
+    pub closed_sockets: Vec<PathBuf>,
+    /// Every layer allows a connection to these.
+    pub open_sockets: Vec<PathBuf>,
+    /// A refused connection to these isn't reported.
+    pub quiet_sockets: Vec<PathBuf>,
+    /// These files can be read and run whatever a layer's defaults, but not against its rules.
+    pub runnable: Vec<PathBuf>,
+}
+
+/// Marks a target in the table. The kernel looks up whether its approval is still valid.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Grant {
+    /// Not 0. Of two grants on one target, the higher number counts.
+    pub number: u32,
+    pub target: GrantTarget,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub enum GrantTarget {
+    /// That exact file, directory or socket.
+    Path(PathBuf),
+    Address(SocketAddr),
+    Abstract(Vec<u8>),
+}
+
+/// What a stack says about one operation, without approvals and `self`.
+#[derive(Clone, Debug)]
+pub struct Explanation {
+    pub verdict: Verdict,
+    /// The layers that cause the verdict; none for `Allow`.
+    pub causes: Layers,
+    /// Why the floor objects, if it does.
+    pub floor: Option<&'static str>,
+    /// Empty for a socket that is always open.
+    pub layers: Vec<LayerDecision>,
+}
+
+#[derive(Clone, Debug)]
+pub struct LayerDecision {
+    pub bit: usize,
+    pub decision: Decision,
+}
+
+impl Floor {
+    fn objection(&self, op: Op, target: &Target) -> Option<&'static str> {
+        let (Target::Path { names, .. } | Target::Socket { names }) = target else { return None };
+        let inside = |roots: &[PathBuf]| {
+            names.iter().any(|name| roots.iter().any(|root| name.starts_with(root)))
+        };
+        let mut protected = self.unwritable.iter().chain(&self.unreadable);
+        if names.is_empty() {
+            Some("no mount gives the file a name")
+        } else if inside(&self.unreadable) {
+            Some("it is private to the guard")
+        } else if matches!(op, Op::Write | Op::Delete) && inside(&self.unwritable) {
+            Some("it belongs to the guard or to the policy in force")
+        } else if op == Op::Delete
+            && protected.any(|path| names.iter().any(|n| path.starts_with(n)))
+        {
+            Some("it holds files of the guard or of the policy in force")
+        } else if op == Op::Connect && names.iter().any(|name| self.closed_sockets.contains(name)) {
+            Some("it controls the guard")
+        } else {
+            None
+        }
+    }
+
+    fn opens(&self, op: Op, target: &Target) -> bool {
+        let (Target::Path { names, .. } | Target::Socket { names }) = target else { return false };
+        op == Op::Connect && names.iter().any(|name| self.open_sockets.contains(name))
+    }
+
+    fn lifts_default(&self, op: Op, target: &Target) -> bool {
+        let Target::Path { names, .. } = target else { return false };
+        matches!(op, Op::Read | Op::Exec) && names.iter().any(|name| self.runnable.contains(name))
+    }
+}
+
+impl Stack {
+    /// One policy, enforced, with no ceiling and no paths in the floor.
+    pub fn of(policy: Resolved) -> Self {
+        let enforcing = FLOOR | 1 << AGENT_LAYER;
+        Self { layers: vec![Arc::new(policy)], enforcing, ..Self::default() }
+    }
+
+    /// The policy of the layer with that bit number. The floor has none.
+    pub fn layer(&self, bit: usize) -> Option<&Resolved> {
+        match bit {
+            CEILING_LAYER => self.ceiling.as_deref(),
+            _ => self.layers.get(bit.checked_sub(AGENT_LAYER)?).map(Arc::as_ref),
+        }
+    }
+
+    /// Each policy with its bit number, outermost first.
+    pub fn policies(&self) -> impl DoubleEndedIterator<Item = (usize, &Resolved)> {
+        (0..Layers::BITS as usize).filter_map(|bit| Some((bit, self.layer(bit)?)))
+    }
+
+    /// The policy for a new subagent of type `kind`, from the innermost layer that names the type.
+    pub fn subagent(&self, kind: &str) -> Option<&Resolved> {
+        self.policies().rev().find_map(|(_, policy)| policy.subagent(kind))
+    }
+
+    /// The verdict of all layers together. A command that no rule matches counts as allowed here:
+    /// its program's `exec` verdict is a question of its own.
+    pub fn explain(&self, op: Op, target: &Target) -> Explanation {
+        if self.floor.opens(op, target) {
+            return Explanation { verdict: Verdict::Allow, causes: 0, floor: None, layers: vec![] };
+        }
+        let floor = self.floor.objection(op, target);
+        let mut ruling = if floor.is_some() { Ruling::FLOOR } else { Ruling::default() };
+        let mut layers = Vec::new();
+        for (bit, policy) in self.policies() {
+            let mut decision = policy.decide(op, target);
+            if decision.rule.is_none() && self.floor.lifts_default(op, target) {
+                decision.verdict = Some(Verdict::Allow);
+            }
+            match decision.verdict {
+                Some(Verdict::Deny) => ruling.deny |= 1 << bit,
+                Some(Verdict::Ask) => ruling.ask |= 1 << bit,
+                _ => {}
+            }
+            layers.push(LayerDecision { bit, decision });
+        }
+        let (verdict, causes) = ruling.verdict(self.enforcing);
+        Explanation { verdict, causes, floor, layers }
+    }
+}
