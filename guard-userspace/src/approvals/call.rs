@@ -37,7 +37,7 @@ impl Approvals {
                 let person = Person { uid: caller_uid, name: format!("terminal:{caller_uid}") };
                 Ok(to_value(self.answer(person, &id, answer).await?)?)
             }
-            Call::Web => anyhow::bail!("the approval page is off"),
+            Call::Web => Ok(self.0.keys.link(caller_uid)?.into()),
         }
     }
 }

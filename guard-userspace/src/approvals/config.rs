@@ -98,7 +98,9 @@ fn api_url<'de, D: Deserializer<'de>>(input: D) -> Result<String, D::Error> {
         Some("https") => {}
         Some("http") if loopback => {}
         _ => {
-            return Err(Error::custom("expected an https:// URL, or http:// on a loopback address"));
+            return Err(Error::custom(
+                "expected an https:// URL, or http:// on a loopback address",
+            ));
         }
     }
     Ok(text.trim_end_matches('/').into())

@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::limits::{INSPECTION_TIME, INSPECTORS_PER_USER, WAITERS_PER_REQUEST};
 use super::queue::Waiter;
-use super::{Approvals, Owner, Subject, inspect, lock};
+use super::{Approvals, Owner, Subject, inspect, lock, on_thread};
 use crate::text::printable;
 
 /// A process that the kernel stopped before its first instruction.
@@ -34,13 +34,11 @@ impl Inspectors {
         let held = held.clone();
         let work = async move {
             let turn = turns.acquire_owned().await?;
-            let (done, result) = oneshot::channel();
-            // Not the runtime's blocking pool: its shutdown would wait for a hung read.
-            std::thread::Builder::new().name("inspect".into()).spawn(move || {
-                let _ = done.send(inspect(held.pid, &held.program, uid, held.gid));
-                drop(turn);
-            })?;
-            result.await?
+            let work = move || {
+                let _turn = turn;
+                inspect(held.pid, &held.program, uid, held.gid)
+            };
+            on_thread("inspect", work).await?
         };
         timeout(INSPECTION_TIME, work).await.context("reading its program took too long")?
     }

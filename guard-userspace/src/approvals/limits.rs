@@ -41,5 +41,16 @@ pub const INSPECTION_TIME: Duration = MINUTE.saturating_mul(2);
 pub const MAX_PROGRAM_BYTES: u64 = 1 << 30;
 /// Bytes of a command that are shown. An approval binds the rest too.
 pub const SHOWN_BYTES: usize = 16_384;
+/// How long an unused link to the web page works.
+pub const LINK_LIFE: Duration = MINUTE.saturating_mul(10);
+/// How long an opened page stays signed in.
+pub const SESSION_LIFE: Duration = MINUTE.saturating_mul(24 * 60);
+/// Links, and sessions, of one user. The oldest makes way.
+pub const KEYS_PER_USER: usize = 8;
+/// Connections to the web page at one time.
+pub const WEB_CONNECTIONS: usize = 64;
+/// How long one of them may last.
+pub const WEB_CONNECTION_LIFE: Duration = Duration::from_secs(30);
+
 /// Size at which the log of answers is rotated.
 pub const ANSWER_LOG_BYTES: u64 = 8 << 20;

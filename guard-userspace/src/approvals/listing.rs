@@ -134,7 +134,7 @@ impl Approvals {
         Listing {
             pending: pending.map(|request| Pending::new(request, reveal)).collect(),
             approved: approved.filter(|a| a.in_force(now)).map(Approved::new).collect(),
-            problems: state.problems.iter().map(|problem| printable(problem)).collect(),
+            problems: state.problems.values().cloned().collect(),
             revision: *self.0.revision.borrow(),
         }
     }

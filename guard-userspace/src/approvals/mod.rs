@@ -16,14 +16,17 @@ mod queue;
 mod redact;
 mod store;
 mod subject;
+mod telegram;
 #[cfg(test)]
 mod tests;
+mod web;
 
+use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::SystemTime;
 
-use tokio::sync::watch;
+use tokio::sync::{oneshot, watch};
 
 pub use self::answer::{Answer, Outcome};
 pub use self::call::Call;
@@ -38,6 +41,7 @@ use self::answer_log::AnswerLog;
 use self::queue::Queue;
 use self::store::{Approval, Store};
 use crate::events::Event;
+use crate::text::printable;
 
 /// A file or connect approval that the kernel should honour.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -68,6 +72,7 @@ struct Shared {
     disk: Mutex<Disk>,
     state: Mutex<State>,
     inspectors: hold::Inspectors,
+    keys: web::Keys,
     /// Rises whenever a listing would change.
     revision: watch::Sender<u64>,
     /// Rises whenever `standing` would change.
@@ -85,8 +90,8 @@ struct Disk {
 struct State {
     queue: Queue,
     approvals: Vec<Approval>,
-    /// Faults that whoever lists requests should hear of.
-    problems: Vec<String>,
+    /// Faults that whoever lists requests should hear of, by the part that has them.
+    problems: BTreeMap<&'static str, String>,
 }
 
 impl State {
@@ -118,19 +123,31 @@ impl Approvals {
             disk: Mutex::new(Disk { store, log: AnswerLog::new(state_dir) }),
             state: Mutex::default(),
             inspectors: hold::Inspectors::default(),
+            keys: web::Keys::default(),
             revision: watch::Sender::new(0),
             version: watch::Sender::new(0),
             applied: watch::Sender::new(0),
         }));
         match loaded {
             Ok(loaded) => approvals.state().approvals = loaded,
-            Err(error) => approvals.report(format!("no approval is remembered: {error}")),
+            Err(error) => approvals.report("no approval is remembered", error),
         }
         Ok(approvals)
     }
 
-    /// Starts the web page, Telegram and expiry on the current runtime.
-    pub fn serve(&self, _views: Views) {
+    /// Starts the web page, Telegram and expiry on the current runtime. A front end that can't
+    /// start is reported, and the others still work.
+    pub fn serve(&self, views: Views) {
+        if let Some(address) = self.0.config.web
+            && let Err(error) = web::start(self, address, views)
+        {
+            self.report("the approval page is off", format_args!("{address}: {error}"));
+        }
+        if let Some(config) = &self.0.config.telegram
+            && let Err(error) = telegram::start(self, config)
+        {
+            self.report("Telegram is off", format_args!("{error:#}"));
+        }
         tokio::spawn(self.clone().expire_forever());
     }
 
@@ -235,9 +252,16 @@ impl Approvals {
         *self.0.version.borrow()
     }
 
-    fn report(&self, problem: String) {
-        tracing::error!("{problem}");
-        self.state().problems.push(problem);
+    /// Logs a fault, once, and shows it in listings.
+    fn report(&self, effect: &'static str, cause: impl std::fmt::Display) {
+        let problem = printable(&format!("{effect}: {cause}"));
+        if self.state().problems.insert(effect, problem.clone()).as_ref() != Some(&problem) {
+            tracing::error!("{problem}");
+        }
+    }
+
+    fn recovered(&self, effect: &'static str) {
+        self.state().problems.remove(effect);
     }
 
     /// Drops what has expired at `now`. Returns when the next thing will.
@@ -268,6 +292,16 @@ impl Approvals {
 /// Every change under these locks is a single step, so a panic leaves nothing half done.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `work`, which may hang. The runtime's own blocking pool would wait for it at shutdown.
+async fn on_thread<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<T> {
+    let (done, result) = oneshot::channel();
+    std::thread::Builder::new().name(name.into()).spawn(move || drop(done.send(work())))?;
+    result.await.map_err(|_| std::io::Error::other("its thread panicked"))
 }
 
 /// `N` unpredictable bytes, in hexadecimal.

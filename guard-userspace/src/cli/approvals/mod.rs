@@ -1,0 +1,103 @@
+//! `agent-guard approvals`.
+
+mod show;
+mod terminal;
+mod watch;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use crate::approvals::{Answer, Call, Listing, Outcome};
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, clap::Subcommand)]
+enum Command {
+    /// List pending requests and remembered approvals
+    List {
+        /// Print one JSON object
+        #[arg(long)]
+        json: bool,
+        /// Show the secrets in pending commands too
+        #[arg(long)]
+        reveal: bool,
+    },
+    /// Answer requests as they come, with one key each
+    Watch,
+    /// Allow a request, and remember that until it is revoked
+    Allow {
+        /// The request's id
+        id: String,
+        /// Allow it once, and remember nothing
+        #[arg(long)]
+        once: bool,
+        /// Remember it only this long, such as 30m or 8h
+        #[arg(long = "for", value_name = "TIME", conflicts_with = "once")]
+        #[arg(value_parser = humantime::parse_duration)]
+        duration: Option<Duration>,
+    },
+    /// Deny a request
+    Deny {
+        /// The request's id
+        id: String,
+    },
+    /// Take an approval back
+    Revoke {
+        /// The approval's id
+        id: String,
+    },
+    /// Print a link that opens the approval page, once
+    Web,
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let text = match args.command {
+        Command::List { json, reveal } => list(json, reveal)?,
+        Command::Watch => return watch::run(),
+        Command::Allow { id, once: true, .. } => answer(id, Answer::Once)?,
+        Command::Allow { id, duration, .. } => {
+            answer(id, duration.map_or(Answer::Allow, |time| Answer::For(time.as_secs())))?
+        }
+        Command::Deny { id } => answer(id, Answer::Deny)?,
+        Command::Revoke { id } => answer(id, Answer::Revoke)?,
+        Command::Web => call(Call::Web)?,
+    };
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(ExitCode::SUCCESS),
+    }
+}
+
+fn call<T: DeserializeOwned>(call: Call) -> anyhow::Result<T> {
+    anyhow::bail!("the control socket is not built yet: {call:?}")
+}
+
+fn list(json: bool, reveal: bool) -> anyhow::Result<String> {
+    let listing: Listing = call(Call::List { reveal, after: None })?;
+    if json {
+        return Ok(serde_json::to_string_pretty(&listing)?);
+    }
+    for problem in &listing.problems {
+        eprintln!("agent-guard: {problem}");
+    }
+    Ok(show::listing(&listing))
+}
+
+/// Sends an answer, and says what it did.
+fn answer(id: String, answer: Answer) -> anyhow::Result<String> {
+    let Outcome { summary, applied, .. } = call(Call::Answer { id, answer })?;
+    anyhow::ensure!(
+        applied,
+        "{} is {}, but the kernel doesn't have that yet; see the daemon's log",
+        summary.id,
+        answer.describe()
+    );
+    Ok(format!("{} {}: {} {}", summary.id, answer.describe(), summary.op, summary.target))
+}

@@ -1,0 +1,58 @@
+//! Requests and approvals as text. The daemon has already made their strings printable.
+
+use std::time::{Duration, SystemTime};
+
+use crate::approvals::{Approved, Listing, Pending, Summary};
+
+pub fn listing(listing: &Listing) -> String {
+    let mut blocks = vec![heading("Pending", listing.pending.len())];
+    blocks.extend(listing.pending.iter().map(|request| pending(request, true)));
+    blocks.push(format!("\n{}", heading("Approved", listing.approved.len())));
+    blocks.extend(listing.approved.iter().map(approved));
+    blocks.join("\n")
+}
+
+pub fn pending(request: &Pending, reveal: bool) -> String {
+    let summary = &request.summary;
+    let target = request.unredacted.as_ref().filter(|_| reveal).unwrap_or(&summary.target);
+    let left = time_left(&request.expires);
+    let state = match (request.pids.len(), request.count) {
+        (0, 1) => "refused once".into(),
+        (0, count) => format!("refused {count} times"),
+        (1, _) => format!("held, denied in {left}"),
+        (held, _) => format!("{held} processes held, denied within {left}"),
+    };
+    block(summary, target, &request.actor(), &state)
+}
+
+fn approved(approval: &Approved) -> String {
+    let life = match &approval.expires {
+        _ if approval.once => "once".into(),
+        Some(expires) => format!("for another {}", time_left(expires)),
+        None => "until revoked".into(),
+    };
+    let summary = &approval.summary;
+    block(summary, &summary.target, &summary.agent, &format!("{life}, by {}", approval.by))
+}
+
+fn heading(name: &str, count: usize) -> String {
+    if count == 0 { format!("{name}: none") } else { format!("{name}:") }
+}
+
+fn block(summary: &Summary, target: &str, actor: &str, state: &str) -> String {
+    let Summary { id, op, uid, .. } = summary;
+    let place = summary.directory.as_ref().or(summary.workspace.as_ref());
+    let place = place.map(|place| format!(" in {place}")).unwrap_or_default();
+    let mut lines = vec![format!("{id}  {op} {target}")];
+    lines.extend(summary.notes.iter().cloned());
+    lines.push(format!("{actor} (uid {uid}){place}; {state}"));
+    lines.join(&format!("\n{:width$}", "", width = id.len() + 2))
+}
+
+fn time_left(deadline: &str) -> String {
+    let deadline = humantime::parse_rfc3339(deadline).ok();
+    let left = deadline.and_then(|time| time.duration_since(SystemTime::now()).ok());
+    let seconds = left.unwrap_or_default().as_secs();
+    let rounded = if seconds > 600 { seconds - seconds % 60 } else { seconds };
+    humantime::format_duration(Duration::from_secs(rounded)).to_string()
+}
