@@ -1,8 +1,8 @@
 //! Hides secrets in a command's words.
 //!
-//! A person approves what is left, so an agent must not be able to hide code by dressing it as a
-//! secret. Inside text that may be a script, no hidden part holds a character that ends a shell
-//! command or starts one; and a value that looks like a path or an option is never hidden.
+//! A person approves what is left, and an agent may dress anything up as a secret. So little is
+//! hidden: inside text that may be a script, nothing that ends or starts a shell command, and
+//! never a value that looks like a path or an option.
 
 use std::sync::LazyLock;
 
@@ -51,6 +51,9 @@ static IN_TEXT: LazyLock<Vec<Regex>> = LazyLock::new(|| {
         r#"://[^\s/:@]*:([^\s/'"`;&|<>()]+)@"#.into(),
         format!(r#"{NAME}\\?["']?(?:=|: *)(?:{scheme})?({QUOTED}|{BARE})"#),
         format!(r"\s--?[\w-]*{NAME} +({QUOTED}|{BARE})"),
+        format!(r"\b(?:mysql|mysqldump|mariadb) (?:[^\n;&|]*? )?-p({QUOTED}|{BARE})"),
+        format!(r"\b(?:sshpass|login) (?:[^\n;&|]*? )??-p +({QUOTED}|{BARE})"),
+        format!(r"\bredis-cli (?:[^\n;&|]*? )?-a +({QUOTED}|{BARE})"),
         format!(r"\bBearer +({BARE})"),
         format!(r#"\s(?:-u|--user) +["']?[\w.@-]*[a-zA-Z][\w.@-]*:({BARE})"#),
     ]
@@ -74,6 +77,8 @@ pub fn redact(words: &[String]) -> Vec<String> {
             Some(start) if may_hide(&word[start..]) => format!("{}{HIDDEN}", &word[..start]),
             _ => redact_text(word),
         });
+        // Only its first use: `sshpass -p SECRET ssh -p 2222`.
+        short_option.take_if(|(option, _)| previous.starts_with(*option));
         let name = word.rsplit('/').next().unwrap_or_default();
         if let Some((_, option, apart)) = SHORT_OPTIONS.iter().find(|entry| entry.0 == name) {
             short_option = Some((*option, *apart));

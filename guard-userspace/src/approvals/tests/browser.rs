@@ -54,7 +54,7 @@ impl Browser {
         browser.session = Some(browser.call("Target.attachToTarget", attach)["sessionId"].take());
         browser.call("Runtime.enable", json!({}));
         browser.call("Log.enable", json!({}));
-        let size = json!({ "width": 1040, "height": 640, "deviceScaleFactor": 1, "mobile": false });
+        let size = json!({ "width": 1040, "height": 556, "deviceScaleFactor": 1, "mobile": false });
         browser.call("Emulation.setDeviceMetricsOverride", size);
         browser
     }

@@ -20,6 +20,7 @@ fn secrets_are_hidden_and_nothing_else() {
         "psql postgres://:SECRET@a.test/db",
         "/usr/bin/mysql -uroot -pSECRET app",
         "sshpass -p SECRET ssh -p 2222 a.test",
+        "sh -c 'mysql -uroot -pSECRET; sshpass -p SECRET ssh -p 22 h; redis-cli -p 1 -a SECRET'",
         "docker login -p SECRET",
         "npm config set //a.test/:_authToken=SECRET",
         "sh -c 'GH_TOKEN=SECRET gh pr list; tool --secret SECRET | wc; curl -u ann:SECRET x'",

@@ -49,7 +49,8 @@ function make(tag, className, ...children) {
 function clock(time) {
   const date = new Date(time);
   const today = date.toDateString() === new Date().toDateString();
-  return today ? date.toLocaleTimeString() : date.toLocaleString();
+  const style = /** @type {const} */ ({ hourCycle: "h23" });
+  return today ? date.toLocaleTimeString([], style) : date.toLocaleString([], style);
 }
 
 /** @param {string} selector @param {string} className @param {string} text */
@@ -90,7 +91,7 @@ function pendingCard(request) {
   const { id, op, unredacted } = request;
   const actor = request.subagent ? `${request.agent}/${request.subagent}` : request.agent;
   const place = request.directory ?? request.workspace;
-  const deadline = `${op === "command" ? "denied at" : "kept until"} ${clock(request.expires)}`;
+  const deadline = `${op === "command" ? "times out at" : "kept until"} ${clock(request.expires)}`;
   const facts = [...(place ? [`in ${place}`] : []), `uid ${request.uid}`, deadline, id];
   const lasting = [button(id, "For 1 hour", { for: 3600 }), button(id, "Always", "allow")];
   const card = make(
