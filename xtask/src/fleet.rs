@@ -121,7 +121,8 @@ fn rollout(lab: &Lab, hosts: &mut [Host; 2], report: &Report) -> Result<()> {
         host.check(&format!("produce_denials {}", [3, 4][index]))?;
         if index == 0 {
             host.check("fail_a_reload")?;
-            report.check("the_role_installs_no_bad_policy", || role::refuses_a_bad_policy(lab, host))
+            report
+                .check("the_role_installs_no_bad_policy", || role::refuses_a_bad_policy(lab, host))
         } else {
             host.check("start_an_unguarded_agent")?;
             report.check("the_role_changes_a_policy", || role::changes_a_policy(lab, host))
@@ -131,8 +132,10 @@ fn rollout(lab: &Lab, hosts: &mut [Host; 2], report: &Report) -> Result<()> {
     in_parallel(hosts, |index, host| {
         host.check("stop_monitoring")?;
         if index == 0 {
-            let checks =
-                ["shims_guard_a_typed_agent_but_not_the_shell", "only_unguarded_agents_are_counted"];
+            let checks = [
+                "shims_guard_a_typed_agent_but_not_the_shell",
+                "only_unguarded_agents_are_counted",
+            ];
             report.in_guest(host, &checks)
         } else {
             report.check("the_role_rolls_back", || role::rolls_back(lab, host))
@@ -195,7 +198,8 @@ impl Report {
     }
 
     fn in_guest(&self, host: &Host, functions: &[&str]) -> Result<()> {
-        (functions.iter())
-            .try_for_each(|name| self.check(&format!("{} {name}", host.kernel), || host.check(name)))
+        (functions.iter()).try_for_each(|name| {
+            self.check(&format!("{} {name}", host.kernel), || host.check(name))
+        })
     }
 }

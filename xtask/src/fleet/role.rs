@@ -20,7 +20,8 @@ impl Play {
     fn run(lab: &Lab, hosts: &[&Host], policy: &str, variables: Value) -> Result<Self> {
         let dir = tempfile::tempdir()?;
         fs::write(dir.path().join("fleet.toml"), policy)?;
-        let entry = |host: &&Host| (format!("linux-{}", host.kernel), json!({"ansible_port": host.port}));
+        let entry =
+            |host: &&Host| (format!("linux-{}", host.kernel), json!({"ansible_port": host.port}));
         let inventory = json!({"all": {
             "hosts": serde_json::Map::from_iter(hosts.iter().map(entry)),
             "vars": {
@@ -56,7 +57,11 @@ impl Play {
     }
 
     fn failed_saying(&self, words: &str) -> Result<()> {
-        ensure!(!self.succeeded && self.output.contains(words), "no {words:?} in:\n{}", self.output);
+        ensure!(
+            !self.succeeded && self.output.contains(words),
+            "no {words:?} in:\n{}",
+            self.output
+        );
         Ok(())
     }
 }
