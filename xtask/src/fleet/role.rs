@@ -28,7 +28,6 @@ impl Play {
                 "ansible_python_interpreter": "/usr/bin/python3",
                 "ansible_ssh_args": format!("-F {:?}", lab.path("ssh_config")),
                 "ansible_timeout": 300,
-                "agent_guard_batches": "100%",
                 "agent_guard_deb": lab.path("package.deb"),
                 "agent_guard_policies": [dir.path().join("fleet.toml")],
                 "agent_guard_metrics": "0.0.0.0:9477",
@@ -41,6 +40,7 @@ impl Play {
         let mut ansible = Command::new(lab.tools.join("bin/ansible-playbook"));
         ansible.current_dir(deploy_dir().join("ansible")).stdin(Stdio::null());
         ansible.env("ANSIBLE_HOME", dir.path()).env("LC_ALL", "C.UTF-8").env("NO_COLOR", "1");
+        ansible.args(["--extra-vars", "agent_guard_batches=100%"]);
         ansible.arg("--inventory").arg(dir.path().join("inventory.json"));
         let result = ansible.args(["--extra-vars", &variables.to_string(), "site.yml"]).output()?;
         let output = String::from_utf8_lossy(&[result.stdout, result.stderr].concat()).into_owned();

@@ -19,6 +19,15 @@
       vars:
         agent_guard_policy_texts: "{{ query('ansible.builtin.file', *agent_guard_policies, rstrip=false) }}"
 
+    - name: Examine a host that had a fault again
+      ansible.builtin.include_tasks: doctor.yml
+      when: agent_guard_report.status == 'failed'
+
+    - name: Stop if the new files didn't cure it
+      ansible.builtin.fail:
+        msg: "{{ agent_guard_report.checks | rejectattr('ok') }}"
+      when: agent_guard_report.status == 'failed'
+
     - name: Set up shims
       ansible.builtin.import_tasks: shims.yml
       # Until the reboot, a shim would only keep people's agents from starting.
