@@ -1,4 +1,5 @@
 // The approval page. Text from agents only ever becomes text nodes.
+/* global addEventListener, document, fetch, history, location, sessionStorage, setTimeout */
 
 /**
  * @typedef {{id: string, uid: number, agent: string, workspace: ?string, op: string,
@@ -124,7 +125,8 @@ function approvedItem({ id, agent, workspace, op, target, expires, once }) {
 function scopeItem({ id, user, type, policy, mode, processes, subagents = [] }) {
   const running = `${processes} ${processes === 1 ? "process" : "processes"}`;
   const facts = [user, type, policy, mode === "audit" && "audit mode", running].filter(Boolean);
-  const item = make("li", "", make("strong", "", id), make("span", "faint", ` ${facts.join(" · ")}`));
+  const details = make("span", "faint", facts.join(" · "));
+  const item = make("li", "", make("strong", "", id), " ", details);
   if (subagents.length) item.append(make("ul", "", ...subagents.map(scopeItem)));
   return item;
 }
