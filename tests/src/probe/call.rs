@@ -50,6 +50,8 @@ pub enum Call {
     /// Listens on a stream socket for as long as the probe lives, and replies with its address.
     Listen(String),
     Connect(String),
+    /// Connects, says nothing, and keeps the socket open.
+    Hold(String),
     /// Connects a datagram socket, then sends.
     ConnectDatagram(String),
     SendTo(String),
@@ -103,6 +105,7 @@ impl Call {
             Self::Listen(address) => sockets::listen(address),
             Self::Connect(to) => sockets::connect(to, rustix::net::SocketType::STREAM),
             Self::ConnectDatagram(to) => sockets::connect(to, rustix::net::SocketType::DGRAM),
+            Self::Hold(to) => sockets::hold(to),
             Self::SendTo(to) => sockets::send_to(to),
             Self::FastOpen(to) => sockets::fast_open(to),
             Self::Uring(call) => uring::perform(call),

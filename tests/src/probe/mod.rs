@@ -12,6 +12,7 @@ use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
 pub use call::{Arg, Call};
 use rustix::io::Errno;
+pub use sockets::address;
 
 use crate::support::{RUNNER, User, command};
 

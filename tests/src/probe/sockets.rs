@@ -2,12 +2,12 @@
 
 use std::io;
 use std::net::SocketAddr;
-use std::os::fd::OwnedFd;
+use std::os::fd::{IntoRawFd, OwnedFd};
 
 use rustix::net::{self, SendFlags, SocketAddrAny, SocketAddrUnix, SocketType};
 
 /// Parses an address as [`super::Call`] writes it.
-fn address(text: &str) -> io::Result<SocketAddrAny> {
+pub fn address(text: &str) -> io::Result<SocketAddrAny> {
     Ok(match (text.parse::<SocketAddr>(), text.strip_prefix('@')) {
         (Ok(address), _) => address.into(),
         (_, Some(name)) => SocketAddrUnix::new_abstract_name(name.as_bytes())?.into(),
@@ -33,6 +33,12 @@ pub(super) fn connect(to: &str, kind: SocketType) -> io::Result<String> {
     let (socket, address) = socket_for(to, kind)?;
     net::connect(&socket, &address)?;
     Ok(net::send(&socket, b"hello", SendFlags::NOSIGNAL)?.to_string())
+}
+
+pub(super) fn hold(to: &str) -> io::Result<String> {
+    let (socket, address) = socket_for(to, SocketType::STREAM)?;
+    net::connect(&socket, &address)?;
+    Ok(socket.into_raw_fd().to_string())
 }
 
 pub(super) fn send_to(to: &str) -> io::Result<String> {

@@ -6,6 +6,17 @@ use std::sync::atomic::{AtomicU32, Ordering};
 
 use super::*;
 
+/// For [`Agent::rules`].
+pub const NO_ENV: &str = "[deny]\nread = ['**/.env']";
+pub const ALLOW_EVERYTHING: &str = "version = 1
+[default]
+read = 'allow'
+write = 'allow'
+delete = 'allow'
+exec = 'allow'
+connect = 'allow'
+";
+
 /// A name that no other case in this guest has used.
 fn unique_name() -> String {
     static COUNT: AtomicU32 = AtomicU32::new(0);
@@ -49,6 +60,15 @@ impl Agent {
         let grants = "[allow]\nexec = ['/usr/**']\nwrite = ['${workspace}/**']";
         fs::write(&base, format!("version = 1\nextends = ['system']\n{grants}\n")).unwrap();
         self.policy(&format!("version = 1\nextends = ['{base}']\n{tables}\n"))
+    }
+
+    /// Uses a policy that allows everything, which leaves the ceiling and the floor.
+    pub fn unrestricted(self) -> Self {
+        self.policy(ALLOW_EVERYTHING)
+    }
+
+    pub fn as_root(&self) -> Self {
+        self.clone().called_by(ROOT).flags(&["--allow-root"])
     }
 
     pub fn flags(mut self, flags: &[&str]) -> Self {

@@ -4,23 +4,27 @@ mod agent;
 pub mod daemon;
 mod events;
 mod metrics;
+mod mount;
 mod pair;
 mod process;
 mod scratch;
+mod server;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::time::{Duration, Instant};
 
-pub use agent::Agent;
+pub use agent::{ALLOW_EVERYTHING, Agent, NO_ENV};
 pub use daemon::Daemon;
 pub use events::{Event, read_events};
 pub use metrics::{Metrics, http_get};
+pub use mount::Mount;
 pub use pair::{Pair, Snapshot};
 pub use process::{DEV, OTHER, ROOT, Ran, Run, User, command, guard, sh, shell, signal};
 pub use rustix::io::Errno;
 pub use rustix::process::Signal;
 pub use scratch::Scratch;
+pub use server::Server;
 
 pub use crate::probe::{Arg, Call, Probe};
 pub use crate::registry::Needs;

@@ -1,0 +1,56 @@
+//! CPython's own tests of the operating system, guarded and unguarded.
+
+use std::collections::BTreeMap;
+
+use crate::support::*;
+
+cases!(Needs::PLAIN.timeout(3000) => its_tests_differ_only_where_the_guard_means_them_to);
+
+/// Prints `OUTCOME TEST` for each test of the modules or classes that it is given.
+const DRIVER: &str = include_str!("cpython_driver.py");
+
+const WHOLE: &[&str] = &["test_os", "test_shutil", "test_socket"];
+/// What fits in CI. `GUARD_TEST_CPYTHON_WHOLE=1` runs the rest too.
+const PART: &[&str] = WHOLE;
+
+/// The tests whose outcome the guard changes, by a part of their name, and why it does.
+const DIFFERENCES: &[(&str, &str)] = &[];
+
+fn outcomes(ran: &Ran) -> BTreeMap<&str, &str> {
+    let lines = ran.stdout.lines().filter_map(|line| line.strip_prefix("outcome: "));
+    lines.filter_map(|line| line.split_once(' ')).collect()
+}
+
+fn its_tests_differ_only_where_the_guard_means_them_to() {
+    Daemon::shared();
+    let scratch = Scratch::new();
+    let driver = scratch.write("driver.py", DRIVER);
+    let suites = if size("CPYTHON_WHOLE", 0) == 1 { WHOLE } else { PART };
+    let argv = [&["python3", &driver], suites].concat();
+    let unguarded = command(DEV, &argv).current_dir(&scratch.workspace).ran().ok();
+    let guarded = Agent::new(&scratch).named_policy("workspace").command(&argv).ran().ok();
+
+    let (expected, found) = (outcomes(&unguarded), outcomes(&guarded));
+    let passed =
+        |outcomes: &BTreeMap<_, &str>| outcomes.values().filter(|&&how| how == "ok").count();
+    println!(
+        "of {} tests, {} pass unguarded and {} guarded",
+        expected.len(),
+        passed(&expected),
+        passed(&found)
+    );
+    assert!(passed(&expected) > 200, "{}", unguarded.stderr);
+    let mut unexplained = 0;
+    for (test, outcome) in &expected {
+        let guarded = found.get(test).unwrap_or(&"not run");
+        if guarded != outcome {
+            let reason = DIFFERENCES.iter().find(|(name, _)| test.contains(name));
+            println!(
+                "{test}: {outcome}, but {guarded}: {}",
+                reason.map_or("WHY?", |entry| entry.1)
+            );
+            unexplained += usize::from(reason.is_none());
+        }
+    }
+    assert_eq!(unexplained, 0);
+}

@@ -1,0 +1,46 @@
+//! Filesystems that a case makes, and that go away with it.
+
+use super::sh;
+
+pub struct Mount {
+    pub dir: String,
+    image: Option<String>,
+}
+
+impl Mount {
+    /// Runs `mount ARGUMENTS DIR`.
+    #[track_caller]
+    pub fn new(arguments: &str, dir: &str) -> Self {
+        sh(&format!("mkdir -p {dir}; mount {arguments} {dir}"));
+        Self { dir: dir.into(), image: None }
+    }
+
+    #[track_caller]
+    pub fn tmpfs(dir: &str) -> Self {
+        Self::new("-t tmpfs tmpfs", dir)
+    }
+
+    /// Makes a filesystem on a loop device with `mkfs`, a command that takes the device last.
+    #[track_caller]
+    pub fn formatted(mkfs: &str, dir: &str) -> Self {
+        let image = sh(&format!(
+            "modprobe loop; image=$(mktemp -p /dev/shm); truncate -s 300M $image
+             {mkfs} $image >/dev/null; echo $image"
+        ));
+        let mut mount = Self::new(&format!("-o loop {image}"), dir);
+        mount.image = Some(image);
+        mount
+    }
+
+    pub fn device(&self) -> String {
+        sh(&format!("findmnt --noheadings --nofsroot --output SOURCE {}", self.dir))
+    }
+}
+
+impl Drop for Mount {
+    fn drop(&mut self) {
+        // A failed case may have unmounted it, and a second panic would hide the first.
+        let _ = rustix::mount::unmount(&self.dir, rustix::mount::UnmountFlags::DETACH);
+        let _ = self.image.as_ref().map(std::fs::remove_file);
+    }
+}
