@@ -9,7 +9,7 @@ here=$(dirname "$(realpath "$0")")
 user=${SUDO_USER:-nobody}
 # Not in /tmp, which the policy lets the agent write.
 top=$(mktemp -d /srv/demo.XXXX)
-trap 'rm -rf "$top"; kill "${server_PID-}" 2>/dev/null || true' EXIT
+trap 'rm -rf "$top"' EXIT
 
 mkdir "$top/app" "$top/documents"
 echo 'API_KEY=not-a-real-key' >"$top/app/.env"
@@ -19,11 +19,12 @@ cp "$here/policy.toml" "$top/demo.toml"
 chown -R "$user" "$top"
 mkfifo "$top/input"
 
+# It ends when this script does, at the end of its input.
 coproc server {
-    exec python3 -uc 'import signal, socket
+    exec python3 -uc 'import socket, sys
 server = socket.create_server(("127.0.0.1", 0))
 print(server.getsockname()[1])
-signal.pause()'
+sys.stdin.read()'
 }
 read -r port <&"${server[0]}"
 

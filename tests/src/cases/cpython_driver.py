@@ -14,7 +14,10 @@ def main() -> None:
 
     result = Result()
     suite.run(result)
-    for label, entries in (("skipped", result.skipped), ("failed", result.errors + result.failures)):
+    for label, entries in (
+        ("skipped", result.skipped),
+        ("failed", result.errors + result.failures),
+    ):
         for test, detail in entries:
             # A subtest counts for its test.
             name = getattr(test, "test_case", test).id().replace(" ", "_")
