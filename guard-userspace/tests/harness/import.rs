@@ -140,6 +140,7 @@ fn claude_rules_keep_their_tier_and_their_root() {
                   "Bash(npm test:*)", "Bash(./run *)", "WebFetch", "mcp__db__query"],
         "ask": ["Bash(git push *)", "Edit(/Cargo.toml)"],
         "deny": ["Read(*.pem)", "Read(./secrets/**)", "Edit(/gen/{a,b})", "Bash(/usr/bin/curl:*)",
+                 "Bash(rm -r ~)", "Bash(git 'reset' *)",
                  "Bash(ls | sh)", "WebFetch(domain:*.example.com)", "Read(!public.pem)"],
         "additionalDirectories": ["../lib"], "defaultMode": "plan"},
         "sandbox": {"filesystem": {"denyRead": ["~/notes/x.md"], "allowWrite": ["/srv"]}}}"#;
@@ -166,6 +167,8 @@ fn claude_rules_keep_their_tier_and_their_root() {
         none command npm testx
         none command run x
         ask command git push origin
+        deny command rm -r /home/no-such-user
+        deny command git reset --hard
         deny command curl -s x";
     home.expect(&policy, verdicts);
     let listed = [
@@ -186,6 +189,27 @@ fn claude_rules_keep_their_tier_and_their_root() {
     home.expect(&policy, verdicts);
     let policy = import(&home, "claude", "s.json", r#"{"permissions": {"deny": ["Bash(*)"]}}"#);
     home.expect(&policy, "deny exec /usr/bin/curl\nallow write work/a");
+}
+
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+        failure_persistence: None,
+        ..Default::default()
+    })]
+
+    #[test]
+    fn any_claude_rule_gives_a_policy_that_loads(
+        rules in proptest::collection::vec(
+            r#"(Read\(|Edit\(|Bash\(|WebFetch\(domain:)[-a1z./*~!?:,^é '"\[\]{}\\$]{0,8}\)"#,
+            12,
+        )
+    ) {
+        let home = Home::new();
+        let settings = serde_json::json!({"permissions": {"allow": rules, "deny": rules}});
+        let file = home.write("work/.claude/settings.json", settings.to_string());
+        home.resolve(&guard_userspace::harness::import::claude(&file, None).unwrap().to_string());
+    }
 }
 
 #[test]

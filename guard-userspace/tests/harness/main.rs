@@ -13,7 +13,7 @@ use guard_common::verdict::{Op, Verdict};
 use guard_userspace::policy::{self, Context, Resolved, Target};
 
 /// Verdicts are taken as if the home directory were here: the presets grant all of /tmp.
-const JUDGED_HOME: &str = "/home/no-such-user/";
+const JUDGED_HOME: &str = "/home/no-such-user";
 
 /// A home directory with a workspace, `~/work`, in it.
 struct Home(tempfile::TempDir);
@@ -57,7 +57,8 @@ impl Home {
     fn resolve(&self, text: &str) -> Resolved {
         let workspace = Some(Path::new(JUDGED_HOME).join("work"));
         let context = Context { home: JUDGED_HOME.into(), workspace, ..Context::default() };
-        let text = &text.replace(self.path("").to_str().unwrap(), JUDGED_HOME);
+        let text =
+            &text.replace(self.path("").to_str().unwrap().trim_end_matches('/'), JUDGED_HOME);
         let parsed = policy::load_text("test", text, &self.path("no-policies"));
         parsed.and_then(|p| p.resolve(&context)).unwrap_or_else(|e| panic!("{e}\n{text}"))
     }

@@ -65,9 +65,11 @@ pub fn install(harness: Harness, directory: &Path, program: &Path) -> Result<(),
         harness.name(),
         quote(directory)?
     );
+    let constant = format!("const SHIMS = {}", Value::from(shims.to_string_lossy()));
     fs::create_dir_all(&shims).map_err(Error::io(&shims))?;
     for (name, template) in files(harness) {
         let content = template.replace("guard='' harness='' directory=''", &variables);
+        let content = content.replace(r#"const SHIMS = """#, &constant);
         let path = shims.join(name);
         let mode = if content.starts_with("#!") { 0o755 } else { 0o644 };
         replace(&path, &content, Permissions::from_mode(mode)).map_err(Error::io(&path))?;

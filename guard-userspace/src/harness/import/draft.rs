@@ -2,8 +2,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
+use std::path::Path;
 
-use crate::policy::{Key, Tier};
+use crate::policy::{self, Key, Tier};
 use crate::text::printable;
 
 /// A setting that the policy doesn't enforce as written.
@@ -50,8 +51,15 @@ impl Draft {
         setting: &str,
         pattern: Result<String, &str>,
     ) {
+        // One odd rule must not keep the whole policy from loading.
+        let loads = |pattern: &str| {
+            let text =
+                format!("version = 1\n{}.{} = [{}]", tier.name(), key.name(), quoted(pattern));
+            policy::load_text("rule", &text, Path::new("")).is_ok()
+        };
         match pattern {
-            Ok(pattern) => self.rule(tier, key, pattern),
+            Ok(pattern) if loads(&pattern) => self.rule(tier, key, pattern),
+            Ok(pattern) => self.note(setting, format!("left out; `{pattern}` isn't a valid rule")),
             Err(reason) => self.note(setting, format!("left out; {reason}")),
         }
     }

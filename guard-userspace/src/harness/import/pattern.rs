@@ -137,10 +137,14 @@ pub fn url(url: &str) -> Translation {
 /// Shell text with `*` as its wildcard. The kernel sees only the words of one exec.
 pub fn command(tier: Tier, text: &str) -> Translation {
     const BUILTINS: &str = ". alias cd command eval exec export read set source trap ulimit unset";
-    if text.contains(|c| "|&;<>()$`'\"\\~".contains(c) || c == '\n') {
+    let quoted_tilde = text.contains('~') && text.contains(['\'', '"', '\\']);
+    if text.contains(|c| "|&;<>()$`#\n".contains(c)) || quoted_tilde {
         return Err("a command rule sees one program's words, after the shell has expanded them");
     }
-    let mut words: Vec<&str> = text.split_whitespace().collect();
+    let mut words = shlex::split(text).ok_or("a quote isn't closed")?;
+    if words.iter().any(String::is_empty) {
+        return Err("it has an empty word");
+    }
     let program = words.first_mut().ok_or("it is empty")?;
     if program.contains('=') || BUILTINS.split(' ').any(|builtin| builtin == *program) {
         return Err("the shell does this itself, and starts no program");
@@ -149,10 +153,14 @@ pub fn command(tier: Tier, text: &str) -> Translation {
         if tier == Tier::Allow || matches!(base, "" | "*") {
             return Err("a command rule names a program, not its directory");
         }
-        *program = base;
+        *program = base.to_owned();
     }
-    let word = |word: &&str| {
-        word.split('*').map(|part| escape_word(part.as_bytes())).collect::<Vec<_>>().join("*")
-    };
-    Ok(words.iter().map(word).collect::<Vec<_>>().join(" "))
+    Ok(words.iter().map(|text| word(text)).collect::<Vec<_>>().join(" "))
+}
+
+/// Keeps `*`, and a `~` that the shell would expand.
+fn word(text: &str) -> String {
+    let rest = text.strip_prefix('~').filter(|rest| rest.is_empty() || rest.starts_with('/'));
+    let parts: Vec<_> = rest.unwrap_or(text).split('*').map(escape_word).collect();
+    format!("{}{}", if rest.is_some() { "~" } else { "" }, parts.join("*"))
 }

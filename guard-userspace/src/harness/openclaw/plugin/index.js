@@ -15,12 +15,13 @@ import { basename, dirname, join } from "node:path";
  * @typedef {(event: { host: string }, context: Context) => Promise<Record<string, string>>} EnvHook
  * @typedef {(event: ResultEvent, context: Context) => Promise<{ result: ToolResult } | undefined>} Middleware
  * @typedef {object} Api
- * @property {string} rootDir
  * @property {{ warn(message: string): void }} logger
  * @property {(name: "resolve_exec_env", hook: EnvHook) => void} on
  * @property {(middleware: Middleware, options: { runtimes: string[] }) => void} registerAgentToolResultMiddleware
  */
 
+// The installer fills this in. OpenClaw may load a copy of this file from elsewhere.
+const SHIMS = "";
 const HOOK_TIMEOUT_MS = 10_000;
 
 /**
@@ -33,17 +34,16 @@ function sessionKey({ agentId = "main", sessionKey = "main" }) {
 
 /**
  * Makes the gateway start its shell through a shim of the same name.
- * @param {string} shims
  * @returns {void}
  */
-function interposeShell(shims) {
+function interposeShell() {
   const shell = process.env.SHELL ?? "";
-  if (dirname(shell) === shims) return;
+  if (dirname(shell) === SHIMS) return;
   // OpenClaw itself runs bash for fish, and sh for an account without a shell.
   const fallback = basename(shell) === "fish" && existsSync("/bin/bash") ? "/bin/bash" : "/bin/sh";
   const real = /^(fish|false|nologin|)$/.test(basename(shell)) ? fallback : shell;
   process.env.AGENT_GUARD_SHELL = real;
-  process.env.SHELL = join(shims, /^(bash|zsh)$/.test(basename(real)) ? basename(real) : "sh");
+  process.env.SHELL = join(SHIMS, /^(bash|zsh)$/.test(basename(real)) ? basename(real) : "sh");
 }
 
 /**
@@ -58,7 +58,7 @@ async function callHook(api, event, context) {
   try {
     /** @type {string} */
     const output = await new Promise((resolve, reject) => {
-      const hook = join(api.rootDir, "hook");
+      const hook = join(SHIMS, "hook");
       const child = execFile(hook, { timeout: HOOK_TIMEOUT_MS }, (error, stdout) =>
         error ? reject(error) : resolve(stdout),
       );
@@ -86,7 +86,7 @@ export default {
       const variables = {};
       // A container or another machine is outside this guard.
       if (host === "gateway") {
-        interposeShell(api.rootDir);
+        interposeShell();
         await callHook(api, "PreToolUse", context);
         variables.AGENT_GUARD_SESSION = sessionKey(context);
       }
