@@ -9,11 +9,12 @@ pub struct Needs {
     pub guest: &'static str,
     pub kernel: Option<&'static str>,
     pub seconds: u64,
+    pub setting: Option<&'static str>,
 }
 
 impl Needs {
     /// A minimal init, on a fully preemptible kernel.
-    pub const PLAIN: Self = Self { guest: "plain", kernel: None, seconds: 300 };
+    pub const PLAIN: Self = Self { guest: "plain", kernel: None, seconds: 300, setting: None };
     pub const SYSTEMD: Self = Self { guest: "systemd", ..Self::PLAIN };
     /// A kernel whose `lsm=` lacks `bpf`.
     pub const NO_BPF_LSM: Self = Self { guest: "no-bpf-lsm", ..Self::PLAIN };
@@ -21,6 +22,11 @@ impl Needs {
     /// For a slow case whose subject isn't the kernel, or a feature of one kernel.
     pub const fn only(self, kernel: &'static str) -> Self {
         Self { kernel: Some(kernel), ..self }
+    }
+
+    /// For a case too slow for CI: it exists only if the host has `GUARD_TEST_<setting>`.
+    pub const fn if_set(self, setting: &'static str) -> Self {
+        Self { setting: Some(setting), ..self }
     }
 
     pub const fn timeout(self, seconds: u64) -> Self {

@@ -23,6 +23,7 @@ fn is_selected(case: &Case) -> bool {
     let filter = setting("FILTER").unwrap_or_default();
     setting("GUEST").as_deref().unwrap_or("plain") == case.needs.guest
         && case.needs.kernel.is_none_or(|only| setting("KERNEL").is_none_or(|this| this == only))
+        && case.needs.setting.is_none_or(|name| setting(name).is_some())
         && (filter.is_empty() || filter.split(' ').any(|word| case.name().contains(word)))
 }
 

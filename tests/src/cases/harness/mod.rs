@@ -1,0 +1,6 @@
+//! Agent harnesses: imported policies, presets, hooks, and the real programs.
+
+mod hooks;
+mod imports;
+mod model;
+mod real;
