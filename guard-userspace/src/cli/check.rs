@@ -1,10 +1,171 @@
 //! `agent-guard check`.
 
+use std::io::{self, Write};
+use std::path::PathBuf;
 use std::process::ExitCode;
 
-#[derive(Debug, clap::Args)]
-pub struct Args {}
+use anyhow::Result;
+use serde_json::{Value, json};
 
-pub fn run(_args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("not built yet")
+use super::learn::POLICY_DIR;
+use crate::events::RuleRef;
+use crate::learn::{Comparison, History, compare};
+use crate::policy::{self, Context, Filesystem, Key, Mount, Resolved, Stack, Warning};
+use crate::text::printable;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Names or files
+    #[arg(value_name = "POLICY", required = true)]
+    policies: Vec<String>,
+    /// What ${workspace} stands for [default: the current directory]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Where names are looked up before the presets
+    #[arg(long, value_name = "DIR", default_value = POLICY_DIR)]
+    policy_dir: PathBuf,
+    /// Print the effective policy
+    #[arg(long)]
+    resolved: bool,
+    /// Show which events of this file (or -) the policy would newly block or allow
+    #[arg(long, value_name = "EVENTS")]
+    against: Vec<PathBuf>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+/// All that is known of a valid policy.
+struct Report {
+    policy: Resolved,
+    table_bytes: usize,
+    warnings: Vec<Warning>,
+    comparison: Option<Comparison>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let context = Context::of_caller(args.workspace.as_deref())?;
+    let history = super::learn::read_history(&args.against, None)?;
+    let history = (!args.against.is_empty()).then_some(&history);
+    let mut out = io::BufWriter::new(io::stdout().lock());
+    let mut listing = Vec::new();
+    let mut status = ExitCode::SUCCESS;
+    for spec in &args.policies {
+        let report = examine(spec, &args, &context, history);
+        if report.is_err() {
+            status = ExitCode::FAILURE;
+        }
+        match report {
+            Ok(report) if args.json => listing.push(report.to_json(spec, args.resolved)),
+            Ok(report) => report.print(spec, args.resolved, &mut out)?,
+            Err(error) if args.json => listing.push(error_to_json(spec, &error)),
+            Err(error) => eprintln!("error: {error}"),
+        }
+        out.flush()?;
+    }
+    if args.json {
+        writeln!(out, "{:#}", Value::from(listing))?;
+    }
+    out.flush()?;
+    Ok(status)
+}
+
+fn examine(
+    spec: &str,
+    args: &Args,
+    context: &Context,
+    history: Option<&History>,
+) -> Result<Report> {
+    let parsed = policy::load(spec, &args.policy_dir)?;
+    let policy = parsed.resolve(context)?;
+    // One plain filesystem, so that the result doesn't depend on this machine's mounts.
+    let mounts = vec![Mount { root: "/".into(), point: "/".into() }];
+    let key = guard_common::table::fs_key::FIRST_DYNAMIC;
+    let root = [Filesystem { key, kind: "ext4".into(), mounts }];
+    let stack = Stack::of(policy.clone());
+    let table_bytes = size_of_val(&policy::compile(&stack, &root)?[..]);
+    for (_, subagent) in policy.subagents() {
+        let mut nested = stack.clone();
+        nested.layers.push(subagent.clone().into());
+        policy::compile(&nested, &root)?;
+    }
+    let comparison = history.map(|history| compare(&parsed, history, context)).transpose()?;
+    Ok(Report { warnings: policy.warnings(context), policy, table_bytes, comparison })
+}
+
+/// The rule behind a verdict, in words.
+pub(super) fn cite(rule: Option<&RuleRef>) -> String {
+    let cite = |rule: &RuleRef| {
+        format!("{} \"{}\" at {}:{}", rule.tier, rule.pattern, rule.file, rule.line)
+    };
+    rule.map_or("the default".into(), cite)
+}
+
+impl Report {
+    fn print(&self, spec: &str, resolved: bool, out: &mut impl Write) -> io::Result<()> {
+        for Warning { message, rule } in &self.warnings {
+            let place = rule.as_ref().map_or(spec.into(), |rule| {
+                format!("{}:{}: \"{}\"", rule.file, rule.line, rule.pattern)
+            });
+            eprintln!("warning: {}", printable(&format!("{place}: {message}")));
+        }
+        if resolved {
+            write!(out, "{}", self.policy)?;
+        } else {
+            let (rules, hash) = (self.policy.rule_count(), &self.policy.hash()[..12]);
+            let mode = if self.policy.audits() { ", audit mode: it blocks nothing" } else { "" };
+            writeln!(out, "{}: ok ({rules} rules, hash {hash}{mode})", printable(spec))?;
+        }
+        let Some(Comparison { newly_blocked, newly_allowed, unchanged }) = &self.comparison else {
+            return Ok(());
+        };
+        for (heading, changes) in
+            [("newly blocked", newly_blocked), ("newly allowed", newly_allowed)]
+        {
+            writeln!(out, "{heading}: {}", changes.len())?;
+            for change in changes {
+                let (op, cause) = (change.op.name(), cite(change.rule.as_ref()));
+                let crate::learn::Change { target, was, now, count, .. } = change;
+                let line = format!("{op} {target} x{count}: {was} -> {now} ({cause})");
+                writeln!(out, "  {}", printable(&line))?;
+            }
+        }
+        writeln!(out, "unchanged events: {unchanged}")
+    }
+
+    fn to_json(&self, spec: &str, resolved: bool) -> Value {
+        let policy = &self.policy;
+        let mut value = json!({
+            "policy": spec,
+            "ok": true,
+            "name": policy.name(),
+            "hash": policy.hash(),
+            "mode": if policy.audits() { "audit" } else { "enforce" },
+            "rules": policy.rule_count(),
+            "table_bytes": self.table_bytes,
+            "warnings": self.warnings,
+        });
+        if resolved {
+            let defaults =
+                Key::WITH_DEFAULT.map(|key| (key.name(), json!(policy.default_for(key))));
+            value["resolved"] = json!({
+                "rules": Vec::from_iter(policy.rules()),
+                "default": Value::from_iter(defaults),
+                "subagents": Value::from_iter(policy.subagents().map(|(kind, p)| (kind, p.name()))),
+            });
+        }
+        if let Some(comparison) = &self.comparison {
+            value["against"] = json!(comparison);
+        }
+        value
+    }
+}
+
+fn error_to_json(spec: &str, error: &anyhow::Error) -> Value {
+    let known = error.downcast_ref::<policy::Error>();
+    let (file, line) = known.and_then(policy::Error::location).unzip();
+    let message = known.map_or_else(|| error.to_string(), |error| error.message().into());
+    let help = known.and_then(policy::Error::suggestion);
+    let error = json!({ "message": message, "file": file, "line": line, "help": help });
+    json!({ "policy": spec, "ok": false, "error": error })
 }

@@ -1,10 +1,222 @@
 //! `agent-guard explain`.
 
+use std::env;
+use std::io::{self, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
-#[derive(Debug, clap::Args)]
-pub struct Args {}
+use anyhow::{Context as _, Result, bail, ensure};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Verdict};
+use serde_json::{Value, json};
 
-pub fn run(_args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("not built yet")
+use super::check::cite;
+use super::learn::POLICY_DIR;
+use crate::policy::{self, Context, Explanation, Filesystem, Key, LayerDecision, Stack, Target};
+use crate::text::printable;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// The policy to ask
+    #[arg(long, value_name = "NAME|FILE", default_value = "workspace")]
+    policy: String,
+    /// What ${workspace} stands for [default: the current directory]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Ask all the layers of a running agent instead
+    #[arg(long, value_name = "ID", conflicts_with_all = ["policy", "workspace"])]
+    agent: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+    #[arg(value_parser = PossibleValuesParser::new(Key::ALL.map(Key::name)).try_map(|name| Key::from_name(&name).ok_or("unknown")))]
+    op: Key,
+    /// A path, ADDRESS:PORT, HOST:PORT, unix:PATH, unix:@NAME, or a command ("| sh" reads a pipe)
+    #[arg(required = true)]
+    target: Vec<String>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let (stack, filesystems) = match &args.agent {
+        Some(id) => bail!("no controller knows {id}"),
+        None => {
+            let context = Context::of_caller(args.workspace.as_deref())?;
+            let policy = policy::load(&args.policy, Path::new(POLICY_DIR))?.resolve(&context)?;
+            let audits = policy.audits();
+            let stack = Stack::of(policy);
+            let stack = if audits { Stack { enforcing: 0, ..stack } } else { stack };
+            (stack, Vec::new())
+        }
+    };
+    let text = match &args.target[..] {
+        [text] => text.clone(),
+        words if args.op == Key::Command => shlex::try_join(words.iter().map(String::as_str))?,
+        _ => bail!("`{}` takes one target", args.op.name()),
+    };
+    let answer = Question { stack: &stack, filesystems: &filesystems, key: args.op }.ask(&text)?;
+    let report =
+        if args.json { format!("{:#}\n", answer.to_json(&stack)) } else { answer.to_text(&stack) };
+    io::stdout().write_all(report.as_bytes())?;
+    Ok(ExitCode::from(u8::from(answer.explanation.verdict != Verdict::Allow)))
+}
+
+struct Question<'a> {
+    stack: &'a Stack,
+    filesystems: &'a [Filesystem],
+    key: Key,
+}
+
+struct Answer {
+    key: Key,
+    /// As an event would give it.
+    target: String,
+    explanation: Explanation,
+}
+
+impl Question<'_> {
+    fn ask(&self, text: &str) -> Result<Answer> {
+        let (key, op) = (self.key, self.key.op());
+        let (target, explanation) = match Target::parse(op, text)? {
+            Target::Path { names, directory } => {
+                let path = self.real(&names[0])?;
+                let directory =
+                    directory || path.symlink_metadata().is_ok_and(|found| found.is_dir());
+                let shown = if directory { path.join("") } else { path.clone() };
+                let target = Target::Path { names: self.names(&path), directory };
+                (shown.display().to_string(), self.stack.explain_on(self.filesystems, op, &target))
+            }
+            Target::Socket { names } => {
+                let path = self.real(&names[0])?;
+                let target = Target::Socket { names: self.names(&path) };
+                (format!("unix:{}", path.display()), self.stack.explain(op, &target))
+            }
+            Target::Command { mut names, args, piped } => {
+                let is_operator = |word: &Vec<u8>| [&b"|"[..], b"||", b"&&"].contains(&&word[..]);
+                ensure!(
+                    !args.iter().any(is_operator),
+                    "ask about one program at a time; \"| sh\" is sh reading from a pipe"
+                );
+                let path = self.real(&find_program(as_path(&names[0])))?;
+                names.push(path.as_os_str().as_bytes().to_vec());
+                let args = args
+                    .iter()
+                    .map(|arg| expand_home(as_path(arg)).into_os_string().into_encoded_bytes());
+                let command = Target::Command { names, args: args.collect(), piped };
+                let program = Target::Path { names: self.names(&path), directory: false };
+                (text.to_owned(), self.stack.explain_run(&program, &command))
+            }
+            target => (text.to_owned(), self.stack.explain(op, &target)),
+        };
+        Ok(Answer { key, target, explanation })
+    }
+
+    /// The file that the kernel would judge. Deleting a symlink doesn't follow it.
+    fn real(&self, path: &Path) -> Result<PathBuf> {
+        let path = path::absolute(expand_home(path)).context("the target is no path")?;
+        Ok(match path.parent().zip(path.file_name()).filter(|_| self.key == Key::Delete) {
+            Some((parent, name)) => policy::real_path(parent).join(name),
+            None => policy::real_path(&path),
+        })
+    }
+
+    fn names(&self, path: &Path) -> Vec<PathBuf> {
+        let found = policy::locate(self.filesystems, path);
+        found
+            .map_or_else(|| vec![path.to_owned()], |(filesystem, within)| filesystem.names(&within))
+    }
+}
+
+fn as_path(bytes: &[u8]) -> &Path {
+    Path::new(std::ffi::OsStr::from_bytes(bytes))
+}
+
+/// Does for a quoted `~` what the shell would have done.
+fn expand_home(path: &Path) -> PathBuf {
+    match (path.strip_prefix("~"), env::home_dir()) {
+        (Ok(rest), Some(home)) if rest.as_os_str().is_empty() => policy::real_path(&home),
+        (Ok(rest), Some(home)) => policy::real_path(&home).join(rest),
+        _ => path.to_owned(),
+    }
+}
+
+/// Looks a name up as a shell does. One that isn't installed is taken to be in /usr/bin.
+fn find_program(name: &Path) -> PathBuf {
+    if name.components().count() > 1 {
+        return name.to_owned();
+    }
+    let directories = env::var_os("PATH").unwrap_or_default();
+    let mut candidates = env::split_paths(&directories).map(|directory| directory.join(name));
+    candidates.find(|path| path.is_file()).unwrap_or_else(|| Path::new("/usr/bin").join(name))
+}
+
+fn role(bit: usize) -> &'static str {
+    match bit {
+        CEILING_LAYER => "ceiling",
+        AGENT_LAYER => "agent",
+        _ => "subagent",
+    }
+}
+
+impl Answer {
+    /// The layers that cause the verdict, then the others.
+    fn layers<'a>(&'a self, stack: &'a Stack) -> Vec<(&'a LayerDecision, &'a policy::Resolved)> {
+        let layers = self.explanation.layers.iter();
+        let mut layers: Vec<_> =
+            layers.filter_map(|layer| Some((layer, stack.layer(layer.bit)?))).collect();
+        layers.sort_by_key(|(layer, _)| self.explanation.causes >> layer.bit & 1 == 0);
+        layers
+    }
+
+    fn to_text(&self, stack: &Stack) -> String {
+        let Explanation { verdict, floor, .. } = self.explanation;
+        let mut lines = vec![format!("{} {} {}", verdict.name(), self.key.name(), self.target)];
+        lines.extend(floor.map(|why| format!("  floor: {why}")));
+        for (LayerDecision { bit, decision }, policy) in self.layers(stack) {
+            let cause = match (&decision.rule, decision.verdict) {
+                (None, Some(verdict)) => {
+                    format!("no rule matches, and the default is {}", verdict.name())
+                }
+                (rule, _) => cite(rule.as_ref()),
+            };
+            let mode = if stack.enforcing >> bit & 1 == 0 { " (audit mode)" } else { "" };
+            lines.push(format!("  {} policy {}{mode}: {cause}", role(*bit), policy.name()));
+            let may_be_own = ["unix:", "127.", "[::1]", "localhost:"]
+                .iter()
+                .any(|start| self.target.starts_with(start));
+            let is_settled = self.key != Key::Connect
+                || decision.rule.is_some()
+                || decision.verdict == Some(Verdict::Allow);
+            if let Some(rule) = policy.self_rule().filter(|_| may_be_own && !is_settled) {
+                lines.push(format!(
+                    "    unless the agent itself listens there: {}",
+                    cite(Some(&rule))
+                ));
+            }
+        }
+        lines.iter().map(|line| printable(line) + "\n").collect()
+    }
+
+    fn to_json(&self, stack: &Stack) -> Value {
+        let layers = self.layers(stack);
+        let by_floor = self.explanation.causes == FLOOR;
+        let first = layers.first().filter(|_| !by_floor);
+        let describe = |(layer, policy): &(&LayerDecision, &policy::Resolved)| {
+            json!({
+                "layer": role(layer.bit),
+                "policy": policy.name(),
+                "mode": if stack.enforcing >> layer.bit & 1 == 0 { "audit" } else { "enforce" },
+                "verdict": layer.decision.verdict.map(Verdict::name),
+                "rule": layer.decision.rule,
+            })
+        };
+        json!({
+            "verdict": self.explanation.verdict.name(),
+            "op": self.key,
+            "target": self.target,
+            "rule": first.and_then(|(layer, _)| layer.decision.rule.as_ref()),
+            "floor": self.explanation.floor,
+            "layers": Vec::from_iter(layers.iter().map(describe)),
+        })
+    }
 }

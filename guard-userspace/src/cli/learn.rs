@@ -1,10 +1,89 @@
 //! `agent-guard learn`.
 
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-#[derive(Debug, clap::Args)]
-pub struct Args {}
+use anyhow::{Result, bail};
 
-pub fn run(_args: Args) -> anyhow::Result<ExitCode> {
-    anyhow::bail!("not built yet")
+use crate::learn::{History, propose};
+use crate::policy::{self, Context, Parsed};
+use crate::text::printable;
+
+const LOG: &str = "/var/log/agent-guard/events.jsonl";
+pub(super) const POLICY_DIR: &str = "/etc/agent-guard/policies";
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Files of events, or - for standard input
+    #[arg(value_name = "EVENTS", default_value = LOG)]
+    events: Vec<PathBuf>,
+    /// Use only this agent's events
+    #[arg(long, value_name = "ID")]
+    agent: Option<String>,
+    /// The policy to extend [default: the one that the events name]
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: Option<String>,
+}
+
+pub fn run(args: Args) -> Result<ExitCode> {
+    let history = read_history(&args.events, args.agent.as_deref())?;
+    let spec = match args.policy {
+        Some(spec) => spec,
+        None => policy_of(&history)?,
+    };
+    let base = load(&spec)?;
+    // The proposal may be saved anywhere, so it can't name a file relative to here.
+    let spec = if policy::is_name(&spec) {
+        spec
+    } else {
+        Path::new(&spec).canonicalize()?.display().to_string()
+    };
+    let proposal = propose(&base, &spec, &history, &Context::of_caller(None)?)?;
+    io::stdout().write_all(proposal.text.as_bytes())?;
+    for (key, target, reason) in &proposal.withheld {
+        eprintln!("left out: {} {} ({reason})", key.name(), printable(target));
+    }
+    if history.beyond_policy > 0 {
+        eprintln!("left out: {} events that no policy can allow", history.beyond_policy);
+    }
+    Ok(ExitCode::SUCCESS)
+}
+
+pub(super) fn read_history(files: &[PathBuf], agent: Option<&str>) -> Result<History> {
+    let mut history = History::default();
+    files.iter().try_for_each(|file| history.add_file(file, agent))?;
+    for place in &history.torn {
+        eprintln!("warning: {place}: skipped an event that was cut short");
+    }
+    Ok(history)
+}
+
+fn load(spec: &str) -> Result<Parsed, policy::Error> {
+    policy::load(spec, Path::new(POLICY_DIR))
+}
+
+/// Events give only a policy's name and hash, so a file is found only in the current directory.
+fn policy_of(history: &History) -> Result<String> {
+    let mut names: Vec<_> = history.policies.iter().map(|(name, _)| printable(name)).collect();
+    names.dedup();
+    let name = match &names[..] {
+        [name] => name,
+        [] => bail!("there are no events to learn from"),
+        _ => bail!(
+            "the events come from several policies ({}): choose with --agent or --policy",
+            names.join(", ")
+        ),
+    };
+    let is_the_one = |spec: &String| {
+        let policy = load(spec);
+        policy.is_ok_and(|policy| history.policies.iter().any(|(_, hash)| hash == policy.hash()))
+    };
+    let candidates = [name.clone(), format!("./{name}.toml")];
+    match candidates.into_iter().filter(|_| policy::is_name(name)).find(is_the_one) {
+        Some(spec) => Ok(spec),
+        None => {
+            bail!("the events' policy `{name}` has changed or isn't here: name it with --policy")
+        }
+    }
 }

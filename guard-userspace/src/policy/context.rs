@@ -57,6 +57,19 @@ impl Context {
         Ok(context)
     }
 
+    /// The context that `run` would have here. Where `run` would ask for a workspace, a stand-in
+    /// serves, so that a policy can be looked at from any directory.
+    pub fn of_caller(workspace: Option<&Path>) -> Result<Self, Error> {
+        let home = std::env::home_dir().ok_or_else(|| Error::new("HOME is not set"))?;
+        let here = std::env::current_dir().ok();
+        let context = Self::discover(&home, workspace.or(here.as_deref()))?;
+        let is_usable = |path: &PathBuf| *path != context.home && path.parent().is_some();
+        if workspace.is_some() || context.workspace.as_ref().is_some_and(is_usable) {
+            return Ok(context);
+        }
+        Ok(Self { home: context.home, workspace: Some("/WORKSPACE".into()), ..Self::default() })
+    }
+
     /// What to tell the user if the workspace's `.git` file was not believed.
     pub fn warning(&self) -> Option<String> {
         let pointer = self.git_pointer.as_ref().filter(|_| self.git_dir.is_none())?.display();

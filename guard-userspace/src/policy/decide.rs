@@ -2,37 +2,13 @@
 
 use std::net::SocketAddr;
 use std::ops::RangeInclusive;
-use std::path::PathBuf;
 
 use guard_common::verdict::{Op, Verdict};
 
 use super::pattern::{Matcher, Ports, names_of, normalise_host};
 use super::rules::{Key, List, Resolved, Rule, Tier};
+use super::target::Target;
 use crate::events::RuleRef;
-
-/// What an operation acts on. Where it has several names, the rules of all of them add up.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub enum Target {
-    Path {
-        names: Vec<PathBuf>,
-        directory: bool,
-    },
-    Socket {
-        names: Vec<PathBuf>,
-    },
-    Abstract(Vec<u8>),
-    Address(SocketAddr),
-    Host {
-        name: String,
-        port: u16,
-    },
-    /// `names` are paths or base names of the program. `args` leaves out `argv[0]`.
-    Command {
-        names: Vec<Vec<u8>>,
-        args: Vec<Vec<u8>>,
-        piped: bool,
-    },
-}
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Decision {

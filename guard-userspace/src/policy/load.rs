@@ -48,6 +48,11 @@ impl Parsed {
     pub fn files(&self) -> &[PathBuf] {
         &self.files
     }
+
+    /// Whether the preset `name` is this policy or a part of it.
+    pub fn extends_preset(&self, name: &str) -> bool {
+        self.units.iter().any(|unit| unit.source.label.strip_suffix(".toml") == Some(name))
+    }
 }
 
 /// Whether `spec` is a policy's name, rather than a path.

@@ -7,13 +7,13 @@ use std::path::{Path, PathBuf};
 use guard_common::verdict::{Op, Verdict};
 
 use super::context::Context;
-use super::decide::Target;
 use super::error::Error;
 use super::limits::{MAX_EXPANDED_BYTES, MAX_PATTERNS};
 use super::load::{Parsed, Unit};
 use super::pattern::{Matcher, Variables};
 use super::rules::{List, Resolved, Rule, Tier};
 use super::symlinks::Symlinks;
+use super::target::Target;
 
 /// Counts a policy's patterns against the limits.
 #[derive(Default)]
@@ -135,8 +135,7 @@ fn follow_symlinks(policy: &mut Resolved, symlinks: &mut Symlinks) {
     let mut trusted = HashMap::<PathBuf, bool>::new();
     let mut is_trusted = |link: &Path| {
         *trusted.entry(link.to_owned()).or_insert_with(|| {
-            let target = Target::Path { names: vec![link.to_owned()], directory: false };
-            widest.decide(Op::Write, &target).verdict != Some(Verdict::Allow)
+            widest.decide(Op::Write, &Target::file(link)).verdict != Some(Verdict::Allow)
         })
     };
     for list in &mut policy.lists {

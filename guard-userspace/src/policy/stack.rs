@@ -7,8 +7,10 @@ use std::sync::Arc;
 use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Layers, Op, Ruling, Verdict};
 use serde::{Deserialize, Serialize};
 
-use super::decide::{Decision, Target};
+use super::decide::Decision;
+use super::filesystem::{Filesystem, locate};
 use super::rules::Resolved;
+use super::target::Target;
 
 /// Everything that one table is compiled from, but for the mounts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -138,14 +140,54 @@ impl Stack {
         if self.floor.opens(op, target) {
             return Explanation { verdict: Verdict::Allow, causes: 0, floor: None, layers: vec![] };
         }
-        let floor = self.floor.objection(op, target);
+        self.combine(self.floor.objection(op, target), |policy| self.decide(policy, op, target))
+    }
+
+    /// Like [`Self::explain`], and with what the floor says about the target's filesystem.
+    pub fn explain_on(&self, filesystems: &[Filesystem], op: Op, target: &Target) -> Explanation {
+        let is_sealed =
+            |name: &PathBuf| locate(filesystems, name).is_some_and(|(on, _)| on.is_sealed());
+        match (op, target) {
+            (Op::Write | Op::Delete, Target::Path { names, .. })
+                if names.first().is_some_and(is_sealed) =>
+            {
+                let floor = Some("its filesystem controls the kernel");
+                self.combine(floor, |policy| self.decide(policy, op, target))
+            }
+            _ => self.explain(op, target),
+        }
+    }
+
+    /// The verdict on running `program` as `command`: its `exec` and `command` rules together.
+    pub fn explain_run(&self, program: &Target, command: &Target) -> Explanation {
+        self.combine(self.floor.objection(Op::Exec, program), |policy| {
+            let file = self.decide(policy, Op::Exec, program);
+            let words = policy.decide(Op::Command, command);
+            match (file.verdict, words.verdict) {
+                (Some(Verdict::Deny), _) | (_, None) => file,
+                (Some(Verdict::Ask), Some(Verdict::Allow)) if file.rule.is_some() => file,
+                _ => words,
+            }
+        })
+    }
+
+    fn decide(&self, policy: &Resolved, op: Op, target: &Target) -> Decision {
+        let mut decision = policy.decide(op, target);
+        if decision.rule.is_none() && self.floor.lifts_default(op, target) {
+            decision.verdict = Some(Verdict::Allow);
+        }
+        decision
+    }
+
+    fn combine(
+        &self,
+        floor: Option<&'static str>,
+        decide: impl Fn(&Resolved) -> Decision,
+    ) -> Explanation {
         let mut ruling = if floor.is_some() { Ruling::FLOOR } else { Ruling::default() };
         let mut layers = Vec::new();
         for (bit, policy) in self.policies() {
-            let mut decision = policy.decide(op, target);
-            if decision.rule.is_none() && self.floor.lifts_default(op, target) {
-                decision.verdict = Some(Verdict::Allow);
-            }
+            let decision = decide(policy);
             match decision.verdict {
                 Some(Verdict::Deny) => ruling.deny |= 1 << bit,
                 Some(Verdict::Ask) => ruling.ask |= 1 << bit,

@@ -28,8 +28,17 @@ enum Entry {
 #[derive(Default)]
 pub(super) struct Symlinks(FxHashMap<OsString, Entry>);
 
+/// The real path of the file that the absolute `path` names, or would name if it were created.
+pub fn real_path(path: &Path) -> PathBuf {
+    fs::canonicalize(path).unwrap_or_else(|_| Symlinks::default().walk(path).1)
+}
+
 impl Symlinks {
     pub fn hops(&mut self, path: &Path) -> Vec<Hop> {
+        self.walk(path).0
+    }
+
+    fn walk(&mut self, path: &Path) -> (Vec<Hop>, PathBuf) {
         let mut hops: Vec<Hop> = Vec::new();
         let mut real = PathBuf::from("/");
         let mut rest = path.to_owned();
@@ -66,9 +75,9 @@ impl Symlinks {
                 }
             }
             if let Some(last) = hops.last_mut() {
-                last.path = Some(real);
+                last.path = Some(real.clone());
             }
-            return hops;
+            return (hops, real);
         }
     }
 
