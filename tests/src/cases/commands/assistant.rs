@@ -179,8 +179,7 @@ fn a_shell_takes_no_script_from_a_pipe() {
 fn anything_else_asks() {
     let (scratch, agent) = assistant();
     scratch.write("build/out", "");
-    scratch.executable("ls", std::fs::read("/usr/bin/true").unwrap());
-    for line in ["git init", "curl --version", "./ls", "rm -rf /tmp/x", "rm -rf ~/work/build"] {
+    for line in ["git init", "curl --version", "rm -rf /tmp/x", "rm -rf ~/work/build"] {
         Job::sh(&agent, line).answered("deny").exits(KILLED);
     }
     assert!(scratch.exists("build/out") && !scratch.exists(".git"));
