@@ -27,7 +27,7 @@ pub struct Args {
     /// Ask all the layers of a running agent instead
     #[arg(long, value_name = "ID", conflicts_with_all = ["policy", "workspace"])]
     agent: Option<String>,
-    /// Print JSON
+    /// Print one line of JSON for each target
     #[arg(long)]
     json: bool,
     #[arg(value_parser = PossibleValuesParser::new(Key::ALL.map(Key::name)).try_map(|name| Key::from_name(&name).ok_or("unknown")))]
@@ -49,16 +49,27 @@ pub fn run(args: Args) -> Result<ExitCode> {
             (stack, Vec::new())
         }
     };
-    let text = match &args.target[..] {
-        [text] => text.clone(),
-        words if args.op == Key::Command => shlex::try_join(words.iter().map(String::as_str))?,
-        _ => bail!("`{}` takes one target", args.op.name()),
+    let targets = match &args.target[..] {
+        words @ [_, _, ..] if args.op == Key::Command => {
+            vec![shlex::try_join(words.iter().map(String::as_str))?]
+        }
+        targets => targets.to_vec(),
     };
-    let answer = Question { stack: &stack, filesystems: &filesystems, key: args.op }.ask(&text)?;
-    let report =
-        if args.json { format!("{:#}\n", answer.to_json(&stack)) } else { answer.to_text(&stack) };
-    io::stdout().write_all(report.as_bytes())?;
-    Ok(ExitCode::from(u8::from(answer.explanation.verdict != Verdict::Allow)))
+    let question = Question { stack: &stack, filesystems: &filesystems, key: args.op };
+    let mut status = ExitCode::SUCCESS;
+    for target in targets {
+        let answer = question.ask(&target)?;
+        let report = if args.json {
+            format!("{}\n", answer.to_json(&stack))
+        } else {
+            answer.to_text(&stack)
+        };
+        io::stdout().write_all(report.as_bytes())?;
+        if answer.explanation.verdict != Verdict::Allow {
+            status = ExitCode::FAILURE;
+        }
+    }
+    Ok(status)
 }
 
 struct Question<'a> {

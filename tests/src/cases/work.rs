@@ -1,1 +1,39 @@
-//! Ordinary work under the presets.
+//! Ordinary work, with the real tools, under the `workspace` preset.
+
+mod builds;
+mod git;
+mod system;
+
+use crate::support::*;
+
+/// For the slow interpreters and compilers, whose subject is the preset and not the kernel.
+const SLOW: Needs = Needs::PLAIN.only("6.12").timeout(900);
+
+/// A person's home directory, and an agent with the default policy.
+fn developer() -> (Scratch, Agent) {
+    Daemon::shared();
+    let scratch = Scratch::new();
+    scratch.write(
+        "~/.gitconfig",
+        "[user]\nname = Dev\nemail = dev@example.com\n[init]\ndefaultBranch = main\n",
+    );
+    let agent = Agent::new(&scratch);
+    (scratch, agent)
+}
+
+/// Runs a script unguarded, in the workspace.
+#[track_caller]
+fn by_hand(scratch: &Scratch, script: &str) -> Ran {
+    shell(DEV, script).current_dir(&scratch.workspace).ran().ok()
+}
+
+/// Runs a script that must succeed without a single denial.
+#[track_caller]
+fn works(agent: &Agent, script: &str) -> Ran {
+    let before = agent.events().len();
+    let ran = agent.sh(script).ok();
+    let events = agent.events();
+    let denials: Vec<_> = events[before..].iter().map(|e| (&e.op, &e.target, &e.exe)).collect();
+    assert!(denials.is_empty(), "ordinary work was denied: {denials:#?}");
+    ran
+}

@@ -1,10 +1,6 @@
 //! A deterministic automaton over bytes, and the bounded search that builds one.
 
-use std::hash::Hash;
-use std::rc::Rc;
-
-use rustc_hash::FxHashMap;
-
+use super::numbering::Lists;
 use crate::policy::limits::MAX_STATES;
 
 /// A limit was passed.
@@ -12,7 +8,7 @@ use crate::policy::limits::MAX_STATES;
 pub struct TooLarge;
 
 /// The bytes after the previous edge's, up to `last`, lead to `target`.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug)]
 pub struct Edge {
     pub last: u8,
     pub target: u32,
@@ -82,27 +78,6 @@ impl Dfa {
     }
 }
 
-/// Numbers values in the order in which they are first seen.
-pub struct Numbering<T> {
-    numbers: FxHashMap<T, u32>,
-    pub values: Vec<T>,
-}
-
-impl<T> Default for Numbering<T> {
-    fn default() -> Self {
-        Self { numbers: FxHashMap::default(), values: Vec::new() }
-    }
-}
-
-impl<T: Clone + Eq + Hash> Numbering<T> {
-    pub fn number(&mut self, value: T) -> u32 {
-        *self.numbers.entry(value).or_insert_with_key(|value| {
-            self.values.push(value.clone());
-            self.values.len() as u32 - 1
-        })
-    }
-}
-
 /// How far a search may go. It grows with the input, so a small policy that explodes fails at once.
 pub struct Budget {
     states: usize,
@@ -111,30 +86,32 @@ pub struct Budget {
 
 impl Budget {
     pub fn for_size(size: usize) -> Self {
-        let states = (60_000 + 8 * size).min(MAX_STATES);
+        let states = (60_000 + 48 * size).min(MAX_STATES);
         Self { states, steps: (400 * states).min(1 << 27) }
     }
 }
 
 /// A breadth-first search over states that are described by lists of numbers.
 pub struct Search {
-    numbers: FxHashMap<Rc<[u32]>, u32>,
-    states: Vec<Rc<[u32]>>,
+    states: Lists,
     budget: Budget,
     pub dfa: Dfa,
 }
 
 impl Search {
     pub fn new(start: &[u32], budget: Budget) -> Result<Self, TooLarge> {
-        let mut search =
-            Self { numbers: FxHashMap::default(), states: Vec::new(), budget, dfa: Dfa::default() };
+        let mut search = Self { states: Lists::default(), budget, dfa: Dfa::default() };
         search.number(start)?;
         Ok(search)
     }
 
-    /// The first state that has no edges yet.
-    pub fn pending(&self) -> Option<Rc<[u32]>> {
-        self.states.get(self.dfa.len()).cloned()
+    /// Copies the first state that has no edges yet to `state`. Returns whether there is one.
+    pub fn take_pending(&self, state: &mut Vec<u32>) -> bool {
+        let is_pending = self.dfa.len() < self.states.len();
+        if is_pending {
+            self.states.get(self.dfa.len()).clone_into(state);
+        }
+        is_pending
     }
 
     pub fn spend(&mut self, steps: usize) -> Result<(), TooLarge> {
@@ -143,19 +120,11 @@ impl Search {
     }
 
     pub fn number(&mut self, state: &[u32]) -> Result<u32, TooLarge> {
-        // The constant stands for an edge's memory, and the factor below for a state's.
-        self.spend(8 + state.len())?;
-        if let Some(&number) = self.numbers.get(state) {
-            return Ok(number);
-        }
-        self.spend(4 * state.len())?;
-        if self.states.len() == self.budget.states {
-            return Err(TooLarge);
-        }
-        let (state, number) = (Rc::<[u32]>::from(state), self.states.len() as u32);
-        self.states.push(state.clone());
-        self.numbers.insert(state, number);
-        Ok(number)
+        let known = self.states.len();
+        let number = self.states.number(state);
+        // The constant stands for an edge's memory, and the factor for a new state's.
+        self.spend(8 + state.len() * if number as usize == known { 5 } else { 1 })?;
+        if self.states.len() > self.budget.states { Err(TooLarge) } else { Ok(number) }
     }
 }
 

@@ -8,7 +8,8 @@ use std::path::Path;
 
 use guard_common::table::tag;
 
-use super::dfa::{Budget, Dfa, Numbering, Search, TooLarge, close_cuts};
+use super::dfa::{Budget, Dfa, Edge, Search, TooLarge, close_cuts};
+use super::numbering::{Lists, Numbering};
 use super::records::{Facts, Judge, Kind, Record};
 use crate::policy::filesystem::Filesystem;
 use crate::policy::pattern::names_of;
@@ -73,6 +74,52 @@ impl Prefixes {
         }
         &mut self.0[node]
     }
+
+    /// Gives the pending state, which is at `prefix` and has the names `current`, its edges.
+    fn add_edges(
+        &self,
+        search: &mut Search,
+        names: &Dfa,
+        prefix: Option<&Prefix>,
+        kind: Kind,
+        current: &[u32],
+    ) -> Result<(), TooLarge> {
+        let program_tag = match kind {
+            Kind::Program => Some(tag::COMMAND),
+            Kind::PipedProgram => Some(tag::PIPED_COMMAND),
+            _ => None,
+        };
+        let edges = current.iter().flat_map(|&name| names.edges(name));
+        let mut cuts: Vec<u8> = edges.map(|edge| edge.last).collect();
+        let branches = prefix.into_iter().flat_map(|prefix| prefix.children.keys());
+        let special = branches.chain(if program_tag.is_some() { &b"\0/"[..] } else { &[] });
+        cuts.extend(special.flat_map(|&byte| [byte.wrapping_sub(1), byte]));
+        close_cuts(&mut cuts);
+        let mut next = Vec::new();
+        for byte in cuts {
+            let node = prefix.and_then(|prefix| prefix.children.get(&byte)).map_or(OUTSIDE, |n| *n);
+            let mut kind = kind;
+            next.clear();
+            next.extend(current.iter().map(|&name| names.step(name, byte)));
+            match (program_tag, byte) {
+                // All that came before was the program's directory.
+                (Some(tag), b'/') => next.fill(names.step(0, tag)),
+                (Some(_), 0) => kind = Kind::Arguments,
+                _ => {}
+            }
+            if let Some(prefix) = self.0.get(node as usize) {
+                kind = prefix.kind.unwrap_or(kind);
+                next.extend(&prefix.names);
+            }
+            search.spend(next.len())?;
+            next.sort_unstable();
+            next.dedup();
+            next.splice(..0, [node, kind as u32]);
+            let target = search.number(&next)?;
+            search.dfa.push_edge(byte, target);
+        }
+        Ok(())
+    }
 }
 
 fn directory_key(start: &[u8], path: &Path) -> Vec<u8> {
@@ -91,57 +138,40 @@ pub fn combine(
     facts: &[Facts],
 ) -> Result<(Dfa, Vec<Record>), TooLarge> {
     let prefixes = Prefixes::new(filesystems, names);
-    let judge = Judge::new(stack);
     let budget = Budget::for_size(names.len() + prefixes.0.len());
     let mut search = Search::new(&[0, Kind::Unknown as u32], budget)?;
-    let mut situations = Numbering::default();
-    let (mut cuts, mut next, mut next_names) = (Vec::new(), Vec::new(), Vec::new());
-    while let Some(state) = search.pending() {
+    // Nearly every state is that of a file with one name. Those need no hashing.
+    let mut plain_states = vec![None; names.len()];
+    let mut situations = Lists::default();
+    let (mut state, mut situation) = (Vec::new(), Vec::new());
+    while search.take_pending(&mut state) {
         let (prefix, kind) = (prefixes.0.get(state[0] as usize), Kind::ALL[state[1] as usize]);
-        let current = &state[2..];
-        let program_tag = match kind {
-            Kind::Program => Some(tag::COMMAND),
-            Kind::PipedProgram => Some(tag::PIPED_COMMAND),
-            _ => None,
-        };
-        cuts.clear();
-        cuts.extend(current.iter().flat_map(|&name| names.edges(name)).map(|edge| edge.last));
-        let branches = prefix.into_iter().flat_map(|prefix| prefix.children.keys());
-        let special = branches.chain(if program_tag.is_some() { &b"\0/"[..] } else { &[] });
-        cuts.extend(special.flat_map(|&byte| [byte.wrapping_sub(1), byte]));
-        close_cuts(&mut cuts);
-        for &byte in &cuts {
-            let node = prefix.and_then(|prefix| prefix.children.get(&byte)).map_or(OUTSIDE, |n| *n);
-            let mut kind = kind;
-            next_names.clear();
-            next_names.extend(current.iter().map(|&name| names.step(name, byte)));
-            match (program_tag, byte) {
-                // All that came before was the program's directory.
-                (Some(tag), b'/') => next_names.fill(names.step(0, tag)),
-                (Some(_), 0) => kind = Kind::Arguments,
-                _ => {}
+        if let (None, Kind::File, &[name]) = (prefix, kind, &state[2..]) {
+            for &Edge { last, target } in names.edges(name) {
+                let known = &mut plain_states[target as usize];
+                let number =
+                    known.map_or_else(|| search.number(&[OUTSIDE, kind as u32, target]), Ok)?;
+                search.dfa.push_edge(last, *known.insert(number));
             }
-            if let Some(prefix) = prefixes.0.get(node as usize) {
-                kind = prefix.kind.unwrap_or(kind);
-                next_names.extend(&prefix.names);
-            }
-            search.spend(next_names.len())?;
-            next_names.sort_unstable();
-            next_names.dedup();
-            next.clear();
-            next.extend([node, kind as u32]);
-            next.extend(&next_names);
-            let target = search.number(&next)?;
-            search.dfa.push_edge(byte, target);
+        } else {
+            prefixes.add_edges(&mut search, names, prefix, kind, &state[2..])?;
         }
-        let all = current.iter().chain(prefix.into_iter().flat_map(|prefix| &prefix.file_names));
-        let known =
-            all.map(|&name| facts[names.outputs[name as usize] as usize]).reduce(Facts::union);
-        search.dfa.finish_state(situations.number((kind, known)));
+        let all = state[2..].iter().chain(prefix.into_iter().flat_map(|prefix| &prefix.file_names));
+        situation.clear();
+        situation.push(kind as u32);
+        situation.extend(all.map(|&name| names.outputs[name as usize]));
+        search.dfa.finish_state(situations.number(&situation));
     }
+
+    let judge = Judge::new(stack);
     let mut records = Numbering::default();
-    let judged = situations.values.iter().map(|(kind, facts)| judge.record(*kind, facts.as_ref()));
-    let numbers: Vec<u32> = judged.map(|record| records.number(record)).collect();
+    let judged = (0..situations.len()).map(|number| {
+        let situation = situations.get(number);
+        let known =
+            situation[1..].iter().map(|&output| facts[output as usize]).reduce(Facts::union);
+        records.number(judge.record(Kind::ALL[situation[0] as usize], known.as_ref()))
+    });
+    let numbers: Vec<u32> = judged.collect();
     search.dfa.outputs.iter_mut().for_each(|output| *output = numbers[*output as usize]);
     Ok((search.dfa, records.values))
 }

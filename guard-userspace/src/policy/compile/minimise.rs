@@ -6,7 +6,11 @@
 
 use std::ops::Range;
 
-use super::dfa::{Dfa, Edge};
+use super::dfa::Dfa;
+use super::numbering::Lists;
+use crate::policy::limits::MAX_STATES;
+
+const _: () = assert!(MAX_STATES < 1 << 24, "a block and a byte share 32 bits");
 
 /// The class of each state, numbered in the order of their first members.
 pub fn classes(dfa: &Dfa, outputs: &[u32]) -> Vec<u32> {
@@ -14,9 +18,9 @@ pub fn classes(dfa: &Dfa, outputs: &[u32]) -> Vec<u32> {
     let mut partition = Partition::new(outputs);
     let mut suspects: Vec<u32> = (0..dfa.len() as u32).collect();
     let mut is_suspect = vec![false; dfa.len()];
-    let (mut edges, mut entries, mut moved) = (Vec::<Edge>::new(), Vec::new(), Vec::new());
+    let (mut signature, mut entries, mut moved) = (Vec::new(), Vec::new(), Vec::new());
     while !suspects.is_empty() {
-        edges.clear();
+        let mut signatures = Lists::default();
         entries.clear();
         for state in suspects.drain(..) {
             is_suspect[state as usize] = false;
@@ -24,21 +28,23 @@ pub fn classes(dfa: &Dfa, outputs: &[u32]) -> Vec<u32> {
             if partition.spans[block as usize].len() == 1 {
                 continue;
             }
-            let start = edges.len();
+            // Each edge in one number: the block that it leads to, and its last byte.
+            signature.clear();
             for edge in dfa.edges(state) {
                 let target = partition.block[edge.target as usize];
-                match edges[start..].last_mut() {
-                    Some(previous) if previous.target == target => previous.last = edge.last,
-                    _ => edges.push(Edge { last: edge.last, target }),
-                }
+                signature.pop_if(|previous| *previous >> 8 == target);
+                signature.push(target << 8 | u32::from(edge.last));
             }
-            entries.push(Suspect { state, block, edges: start..edges.len() });
+            let group = u64::from(block) << 32 | u64::from(signatures.number(&signature));
+            entries.push(Suspect { group, state });
         }
-        let signature = |suspect: &Suspect| (suspect.block, &edges[suspect.edges.clone()]);
-        entries.sort_unstable_by(|a, b| signature(a).cmp(&signature(b)));
-        for block in entries.chunk_by(|a, b| a.block == b.block) {
-            let groups = block.chunk_by(|a, b| signature(a) == signature(b));
-            partition.split(block[0].block, groups, &mut moved);
+        entries.sort_unstable_by_key(|suspect| suspect.group);
+        for block in entries.chunk_by(|a, b| a.block() == b.block()) {
+            partition.split(
+                block[0].block(),
+                block.chunk_by(|a, b| a.group == b.group),
+                &mut moved,
+            );
         }
         for state in moved.drain(..) {
             for &predecessor in predecessors.of(state) {
@@ -51,11 +57,17 @@ pub fn classes(dfa: &Dfa, outputs: &[u32]) -> Vec<u32> {
     partition.into_classes()
 }
 
-/// A state that may no longer belong in its block, with its edges as they lead to blocks.
+/// A state that may no longer belong in its block.
 struct Suspect {
+    /// Its block, then the number of its edges' signature.
+    group: u64,
     state: u32,
-    block: u32,
-    edges: Range<usize>,
+}
+
+impl Suspect {
+    fn block(&self) -> u32 {
+        (self.group >> 32) as u32
+    }
 }
 
 struct Predecessors {

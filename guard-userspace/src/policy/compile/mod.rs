@@ -14,6 +14,7 @@ mod keys;
 mod lower;
 mod minimise;
 mod nfa;
+mod numbering;
 mod pack;
 mod records;
 mod subset;

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::dfa::Numbering;
+use super::numbering::Numbering;
 
 /// Twice the number of a list, plus one for its exceptions.
 pub type Label = u32;

@@ -4,7 +4,8 @@ use guard_common::limits::MAX_TABLE_CELLS;
 use guard_common::table::{EMPTY, HEADER, State, record, tag};
 use guard_common::verdict::Right;
 
-use super::dfa::{Dfa, Numbering, TooLarge};
+use super::dfa::{Dfa, TooLarge};
+use super::numbering::Numbering;
 use super::records::Record;
 use crate::policy::filesystem::Filesystem;
 

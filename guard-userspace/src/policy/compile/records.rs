@@ -3,8 +3,9 @@
 use guard_common::table::record;
 use guard_common::verdict::{FLOOR, Layers, Right, Ruling};
 
-use super::dfa::{Dfa, Numbering};
+use super::dfa::Dfa;
 use super::minimise;
+use super::numbering::Numbering;
 use crate::policy::rules::{Key, Tier};
 use crate::policy::stack::Stack;
 

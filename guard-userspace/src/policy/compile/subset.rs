@@ -1,7 +1,8 @@
 //! The subset construction, over ranges of bytes.
 
-use super::dfa::{Budget, Dfa, Numbering, Search, TooLarge, close_cuts};
+use super::dfa::{Budget, Dfa, Search, TooLarge, close_cuts};
 use super::nfa::{Label, Nfa, Node, Token};
+use super::numbering::Numbering;
 use super::records::{Facts, Meaning};
 
 /// Twice a node's number, plus one while inside a name that `**` is passing over.
@@ -19,7 +20,8 @@ pub fn determinise(
     let mut facts = Numbering::default();
     let (mut moves, mut cuts, mut targets) = (Vec::new(), Vec::new(), Vec::new());
     let mut usual_targets = Vec::new();
-    while let Some(state) = search.pending() {
+    let mut state = Vec::new();
+    while search.take_pending(&mut state) {
         moves.clear();
         state.iter().for_each(|&position| nfa.moves(position, &mut moves));
         cuts.clear();

@@ -1,0 +1,83 @@
+//! Gives equal values equal numbers, in the order in which they are first seen.
+
+use std::hash::{BuildHasher, Hash};
+
+use rustc_hash::{FxBuildHasher, FxHashMap};
+
+pub struct Numbering<T> {
+    numbers: FxHashMap<T, u32>,
+    pub values: Vec<T>,
+}
+
+impl<T> Default for Numbering<T> {
+    fn default() -> Self {
+        Self { numbers: FxHashMap::default(), values: Vec::new() }
+    }
+}
+
+impl<T: Clone + Eq + Hash> Numbering<T> {
+    pub fn number(&mut self, value: T) -> u32 {
+        *self.numbers.entry(value).or_insert_with_key(|value| {
+            self.values.push(value.clone());
+            self.values.len() as u32 - 1
+        })
+    }
+}
+
+/// The same for short lists of numbers, of which there may be a million. They share one array:
+/// with an allocation each, looking them up took a third of the compiler's time.
+#[derive(Default)]
+pub struct Lists {
+    items: Vec<u32>,
+    ends: Vec<u32>,
+    /// An open-addressed table of each list's hash and its number plus one. At most half is used.
+    slots: Vec<(u32, u32)>,
+}
+
+impl Lists {
+    pub fn len(&self) -> usize {
+        self.ends.len()
+    }
+
+    pub fn get(&self, number: usize) -> &[u32] {
+        let start = number.checked_sub(1).map_or(0, |previous| self.ends[previous]);
+        &self.items[start as usize..self.ends[number] as usize]
+    }
+
+    pub fn number(&mut self, list: &[u32]) -> u32 {
+        if 2 * self.len() >= self.slots.len() {
+            self.grow();
+        }
+        let hash = FxBuildHasher.hash_one(list) as u32;
+        let slot = self.probe(hash, |number| self.get(number) == list);
+        if self.slots[slot].1 == 0 {
+            self.items.extend_from_slice(list);
+            self.ends.push(self.items.len() as u32);
+            self.slots[slot] = (hash, self.len() as u32);
+        }
+        self.slots[slot].1 - 1
+    }
+
+    /// The first slot for `hash` that is free, or holds a list that `is_it` accepts.
+    fn probe(&self, hash: u32, is_it: impl Fn(usize) -> bool) -> usize {
+        let mask = self.slots.len() - 1;
+        let mut slot = hash as usize & mask;
+        loop {
+            match self.slots[slot] {
+                (_, 0) => return slot,
+                (known, number) if known == hash && is_it(number as usize - 1) => return slot,
+                _ => slot = (slot + 1) & mask,
+            }
+        }
+    }
+
+    fn grow(&mut self) {
+        let larger = vec![(0, 0); (4 * self.slots.len()).max(16)];
+        for entry in std::mem::replace(&mut self.slots, larger) {
+            if entry.1 != 0 {
+                let slot = self.probe(entry.0, |_| false);
+                self.slots[slot] = entry;
+            }
+        }
+    }
+}
