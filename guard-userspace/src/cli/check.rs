@@ -114,7 +114,8 @@ impl Report {
         } else {
             let (rules, hash) = (self.policy.rule_count(), &self.policy.hash()[..12]);
             let mode = if self.policy.audits() { ", audit mode: it blocks nothing" } else { "" };
-            writeln!(out, "{}: ok ({rules} rules, hash {hash}{mode})", printable(spec))?;
+            let plural = if rules == 1 { "" } else { "s" };
+            writeln!(out, "{}: ok ({rules} rule{plural}, hash {hash}{mode})", printable(spec))?;
         }
         let Some(Comparison { newly_blocked, newly_allowed, unchanged }) = &self.comparison else {
             return Ok(());

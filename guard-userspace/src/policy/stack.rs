@@ -143,7 +143,8 @@ impl Stack {
         self.combine(self.floor.objection(op, target), |policy| self.decide(policy, op, target))
     }
 
-    /// Like [`Self::explain`], and with what the floor says about the target's filesystem.
+    /// The verdict on a whole system call. Beyond [`Self::explain`], it knows that the floor seals
+    /// some filesystems, and that a file is opened before it is run.
     pub fn explain_on(&self, filesystems: &[Filesystem], op: Op, target: &Target) -> Explanation {
         let is_sealed =
             |name: &PathBuf| locate(filesystems, name).is_some_and(|(on, _)| on.is_sealed());
@@ -154,6 +155,9 @@ impl Stack {
                 let floor = Some("its filesystem controls the kernel");
                 self.combine(floor, |policy| self.decide(policy, op, target))
             }
+            (Op::Exec, _) => self.combine(self.floor.objection(op, target), |policy| {
+                self.decide_run(policy, target)
+            }),
             _ => self.explain(op, target),
         }
     }
@@ -161,7 +165,7 @@ impl Stack {
     /// The verdict on running `program` as `command`: its `exec` and `command` rules together.
     pub fn explain_run(&self, program: &Target, command: &Target) -> Explanation {
         self.combine(self.floor.objection(Op::Exec, program), |policy| {
-            let file = self.decide(policy, Op::Exec, program);
+            let file = self.decide_run(policy, program);
             let words = policy.decide(Op::Command, command);
             match (file.verdict, words.verdict) {
                 (Some(Verdict::Deny), _) | (_, None) => file,
@@ -169,6 +173,11 @@ impl Stack {
                 _ => words,
             }
         })
+    }
+
+    fn decide_run(&self, policy: &Resolved, program: &Target) -> Decision {
+        let [exec, read] = [Op::Exec, Op::Read].map(|op| self.decide(policy, op, program));
+        if read.verdict < exec.verdict { read } else { exec }
     }
 
     fn decide(&self, policy: &Resolved, op: Op, target: &Target) -> Decision {

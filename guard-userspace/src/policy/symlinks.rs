@@ -48,7 +48,10 @@ impl Symlinks {
             while let Some(component) = components.next() {
                 match component {
                     Component::RootDir => real = PathBuf::from("/"),
-                    Component::ParentDir => drop(real.pop()),
+                    Component::ParentDir => {
+                        real.pop();
+                        exists = true;
+                    }
                     Component::CurDir | Component::Prefix(_) => {}
                     Component::Normal(name) => {
                         real.push(name);

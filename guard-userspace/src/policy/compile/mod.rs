@@ -47,8 +47,8 @@ fn build(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, TooLarge
     pack::pack(&automaton, &records, &classes, filesystems)
 }
 
-/// States multiply when a match can start anywhere and must then be remembered, so the likely cause
-/// is the rule with most wildcards between its first `*` and its last literal part.
+/// States multiply when a match can start anywhere, or must be remembered while others go on. So the
+/// likely cause is the rule with most wildcards before its last literal part.
 fn too_large(stack: &Stack) -> Error {
     let error = Error::new("the policy's automaton is too large");
     let lists = stack.policies().flat_map(|(_, policy)| &policy.lists);
@@ -62,7 +62,7 @@ fn too_large(stack: &Stack) -> Error {
     let (pattern, file, line, others) = (&rule.pattern, &list.file, rule.line, suspects.len() - 1);
     Error::new(format!(
         "{}: wildcards multiply its states, most of all in \"{pattern}\" at {file}:{line} \
-         ({others} more rules have several)",
+         ({others} more rules have `**/` or several wildcards)",
         error.message()
     ))
     .help(
@@ -84,7 +84,7 @@ fn wildcards(matcher: &Matcher) -> usize {
                 Name::Wild(pieces) => in_pieces(pieces).max(1),
                 Name::AnyDepth => 2,
             };
-            names.iter().map(in_name).sum::<usize>().saturating_sub(1)
+            names.iter().map(in_name).sum()
         }
         Matcher::Abstract(words) | Matcher::Command { words, .. } => 2 * in_pieces(words.pieces()),
         Matcher::Address(_) | Matcher::Host(_) | Matcher::Own => 0,
