@@ -14,6 +14,8 @@ while [ -n "$rest" ]; do
     fi
 done
 
+# Codex asks for the options before each command.
+[ "${1-}" != --help ] || exec "$real" "$@"
 case ${CODEX_THREAD_ID-} in
 '' | "${CODEX_SESSION_ID-}" | "${AGENT_GUARD_THREAD-}") exec "$real" "$@" ;;
 esac
