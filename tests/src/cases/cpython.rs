@@ -11,7 +11,18 @@ const DRIVER: &str = include_str!("cpython_driver.py");
 
 const WHOLE: &[&str] = &["test_os", "test_shutil", "test_socket"];
 /// What fits in CI. `GUARD_TEST_CPYTHON_WHOLE=1` runs the rest too.
-const PART: &[&str] = WHOLE;
+const PART: &[&str] = &[
+    "test_os",
+    "test_shutil",
+    "test_socket.BasicSocketPairTest",
+    "test_socket.BasicTCPTest",
+    "test_socket.BasicUDPTest",
+    "test_socket.CreateServerFunctionalTest",
+    "test_socket.RecvmsgSCMRightsStreamTest",
+    "test_socket.SendmsgUDP6Test",
+    "test_socket.TestLinuxAbstractNamespace",
+    "test_socket.TestUnixDomain",
+];
 
 /// The tests whose outcome the guard changes, by a part of their name, and why it does.
 const DIFFERENCES: &[(&str, &str)] = &[];

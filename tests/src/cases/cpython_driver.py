@@ -3,8 +3,12 @@
 import sys
 import unittest
 
+from test import support
+
 
 def main() -> None:
+    # Leaves out the tests that want the internet, or much time or disk.
+    support.use_resources = []
     suite = unittest.defaultTestLoader.loadTestsFromNames(f"test.{name}" for name in sys.argv[1:])
     outcomes: dict[str, str] = {}
 

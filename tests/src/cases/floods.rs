@@ -1,14 +1,15 @@
 //! Floods and faults affect neither enforcement nor other clients.
 
+use std::collections::HashSet;
 use std::fs;
-use std::io::Write;
+use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 use std::process::Stdio;
 
 use crate::support::daemon::{AGENT_SOCKET, CONTROL_SOCKET, EVENT_LOG};
 use crate::support::*;
 
-cases!(Needs::PLAIN.timeout(3000) => a_flood_is_counted_exactly_and_drowns_no_other_agent);
+cases!(Needs::PLAIN.timeout(3000) => a_flood_is_counted_exactly_and_drowns_no_other_agent, a_thousand_scopes_work_at_once);
 cases!(
     a_stuck_reader_holds_nobody_up,
     garbage_on_the_sockets_holds_nobody_up,
@@ -136,4 +137,41 @@ fn the_log_survives_a_torn_line_and_a_full_disk_and_rotates() {
         let file = format!("{EVENT_LOG}.{number}");
         assert!(!read_events(&file).is_empty() && fs::metadata(file).unwrap().len() < 2 * 65536);
     }
+}
+
+fn a_thousand_scopes_work_at_once() {
+    let _daemon = Daemon::own();
+    let scratch = Scratch::new();
+    let secret = scratch.write(".env", "");
+    let (wanted, limit) = (size("SCOPES", 1000), u64::from(guard_common::limits::MAX_SCOPES));
+    // Each subagent is denied once, says so, and lives until the end of its input.
+    let script = format!(
+        "exec 3<&0
+         for n in $(seq {wanted}); do
+             read -r reply < <(exec agent-guard run --subagent s$n -- \\
+                 sh -c 'true 2>/dev/null <.env || echo denied; read line' 2>&1 <&3)
+             [[ $reply == denied ]] || break
+             started=$n
+         done
+         echo $started $reply; read -r line || true"
+    );
+    let agent = Agent::new(&scratch).rules(NO_ENV);
+    let mut run = agent.command(&["bash", "-c", &script]);
+    let mut run =
+        run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    let line = BufReader::new(run.stdout.take().unwrap()).lines().next().unwrap().unwrap();
+    println!("{line}; the daemon has {} KiB", daemon_memory_kib());
+
+    // The agent itself takes a scope.
+    let expected = wanted.min(limit - 1);
+    assert!(line.starts_with(&format!("{expected} ")));
+    assert!(expected == wanted || line.contains(&limit.to_string()), "the refusal names no limit");
+    assert_eq!(agent.status().unwrap()["subagents"].as_array().unwrap().len() as u64, expected);
+    wait_until("an event from each subagent", || {
+        let events = agent.logged().into_iter().filter(|event| event.target == secret);
+        events.map(|event| event.subagent).collect::<HashSet<_>>().len() as u64 == expected
+    });
+    run.wait().unwrap();
+    wait_until("the cgroups to go", || daemon::agent_cgroups().is_empty());
+    assert_in_service(&scratch);
 }
