@@ -38,7 +38,7 @@ pub struct Control {
     pub controller_pid: u64,
     /// Reports that found no room in the ring.
     pub lost: u64,
-    /// The last number handed out as a scope's serial or a filesystem's key.
+    /// The last number handed out for a scope, a filesystem or a table.
     pub serial: u64,
 }
 
@@ -199,13 +199,28 @@ impl Endpoint {
     }
 }
 
-/// A key of `ADMISSIONS`. Port 0 stands for every port that has no entry of its own.
+/// A key of `ADMISSIONS`: an address and an aligned block of ports. The smallest block counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[repr(C)]
 pub struct AdmissionKey {
     /// The scope's serial.
     pub scope: u32,
-    pub endpoint: Endpoint,
+    /// As in [`Endpoint`].
+    pub address: [u32; 4],
+    /// The block's first port, in host order.
+    pub port: u16,
+    /// The block has `1 << bits` ports.
+    pub bits: u16,
+}
+
+impl AdmissionKey {
+    /// The sizes of blocks, in the order of look-up. They keep a range of ports to a few entries.
+    pub const BITS: [u16; 5] = [0, 4, 8, 12, 16];
+
+    /// The key of the block of that size around `port`.
+    pub const fn new(scope: u32, address: [u32; 4], port: u16, bits: u16) -> Self {
+        Self { scope, address, port: (port as u32 >> bits << bits) as u16, bits }
+    }
 }
 
 /// A value of `ADMISSIONS`: what host name rules say about an address that a name resolved to.
@@ -216,9 +231,24 @@ pub struct Admission {
     pub expires: u64,
     /// Layers whose default this settles. A rule by address still wins.
     pub allow: Layers,
-    /// Layers that deny the name on this port.
+    /// Layers with a rule that asks about the name on these ports.
+    pub ask: Layers,
+    /// Layers with a rule that denies the name on these ports.
     pub deny: Layers,
-    pub zero: u32,
+    /// Layers that ask about every address, by a rule like `*:443`, and have had their answer.
+    pub approved: Layers,
+}
+
+/// A value of `REDIRECTS`, under the cookie of a socket whose DNS went to the controller.
+#[derive(Clone, Copy, Debug)]
+#[repr(C)]
+pub struct Redirect {
+    /// The server that the client meant.
+    pub server: Endpoint,
+    /// The controller's port, in network order.
+    pub port: u32,
+    /// The process that asked.
+    pub pid: u32,
 }
 
 /// A value of `HELD`, under the pid of a process that has no rights until it is released.
@@ -239,5 +269,6 @@ const _: () = {
     assert!(size_of::<GrantKey>() == 12);
     assert!(size_of::<AdmissionKey>() == 24);
     assert!(size_of::<Admission>() == 16);
+    assert!(size_of::<Redirect>() == 28);
     assert!(size_of::<Hold>() == 16);
 };

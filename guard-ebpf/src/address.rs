@@ -36,12 +36,14 @@ pub struct Dial {
 /// What host name rules say about `endpoint`.
 #[inline(always)]
 fn admission(subject: Subject, endpoint: Endpoint) -> Option<Admission> {
-    let mut key = AdmissionKey { scope: subject.fixed().serial, endpoint };
-    let time = now();
-    lookup(&ADMISSIONS, &key).filter(|entry| time < entry.expires).or_else(|| {
-        key.endpoint.port = 0;
-        lookup(&ADMISSIONS, &key).filter(|entry| time < entry.expires)
-    })
+    let (scope, port, time) = (subject.fixed().serial, u16::from_be(endpoint.port), now());
+    for bits in AdmissionKey::BITS {
+        let key = AdmissionKey::new(scope, endpoint.address, port, bits);
+        if let Some(entry) = lookup(&ADMISSIONS, &key) {
+            return (time < entry.expires).then_some(entry);
+        }
+    }
+    None
 }
 
 #[inline(always)]
@@ -86,6 +88,7 @@ fn dial(dial: &mut Dial) -> Option<Outcome> {
     }
     if by_name && let Some(admission) = admission(subject, dial.endpoint) {
         case.ruling = case.ruling.settled_by(admission.allow);
+        case.ruling.ask = case.ruling.ask & !admission.approved | admission.ask;
         case.ruling.deny |= admission.deny;
     }
     // Resolvers connect a UDP socket to port 0 or 65535 only to sort addresses by route.

@@ -5,8 +5,9 @@ use aya_ebpf::bindings::bpf_sock_addr;
 use aya_ebpf::helpers::generated::bpf_get_socket_cookie;
 use aya_ebpf::macros::cgroup_sock_addr;
 use aya_ebpf::programs::SockAddrContext;
-use guard_common::maps::Endpoint;
+use guard_common::maps::{Endpoint, Redirect};
 
+use crate::kernel::Task;
 use crate::maps::REDIRECTS;
 use crate::scope::Standing;
 
@@ -15,15 +16,6 @@ pub const PORT: u16 = 53_u16.to_be();
 
 const REFUSE: i32 = 0;
 const PROCEED: i32 = 1;
-
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Redirect {
-    /// The server that the client meant.
-    server: Endpoint,
-    /// The controller's port, in network order.
-    port: u32,
-}
 
 /// The address in a program's context. Each field must be read and written on its own.
 #[derive(Clone, Copy)]
@@ -75,8 +67,10 @@ impl<const V6: bool> Peer<V6> {
             Standing::Unknown => return REFUSE,
         };
         if port != 0 {
-            // Without the note the client drops the answer; the query still doesn't leave.
-            let _ = REDIRECTS.insert(self.cookie(), Redirect { server, port: port.into() }, 0);
+            let note =
+                Redirect { server, port: port.into(), pid: Task::current().pid().unwrap_or(0) };
+            // Without the note the query gets no answer, but it still doesn't leave.
+            let _ = REDIRECTS.insert(self.cookie(), note, 0);
             let family = if server.is_v4() { server.address[2] } else { 0 };
             self.set(Endpoint::v6([0, 0, family, server.loopback_word()], port));
         }

@@ -9,7 +9,6 @@ use guard_common::report::Report;
 use guard_common::table::Table;
 
 use crate::command::Exec;
-use crate::dns::Redirect;
 use crate::listeners::ListenerKey;
 use crate::locate::DirectoryCache;
 

@@ -22,6 +22,14 @@ pub fn printable(text: &str) -> String {
     out
 }
 
+/// Says something on standard error. Line breaks stay, for messages that quote a policy.
+pub fn warn(message: &str) {
+    let lines: Vec<String> = message.lines().map(printable).collect();
+    // One write, so that it isn't mixed with the agent's output; a closed stream is no reason to stop.
+    let text = format!("agent-guard: {}\n", lines.join("\n"));
+    let _ = std::io::Write::write_all(&mut std::io::stderr(), text.as_bytes());
+}
+
 /// `bytes` as a string, with `\xNN` for each byte that isn't UTF-8.
 pub fn from_bytes(bytes: &[u8]) -> String {
     let mut out = String::with_capacity(bytes.len());

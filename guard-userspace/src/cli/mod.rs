@@ -1,14 +1,22 @@
 //! The command line: one module for each command.
 
 mod approvals;
+mod attach;
 mod audit;
 mod check;
+mod daemon;
+mod doctor;
+mod events;
 mod explain;
 mod generate;
 mod hook;
 mod import;
 mod learn;
+mod operate;
+mod options;
+mod run;
 mod shims;
+mod status;
 
 use std::process::ExitCode;
 
@@ -24,10 +32,24 @@ pub struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// Run a command under a policy
+    Run(run::Args),
+    /// Run the controller
+    Daemon(daemon::Args),
+    /// Guard an existing cgroup or systemd unit
+    Attach(attach::Args),
+    /// Show the guarded agents and their subagents
+    Status(status::Args),
+    /// Show denials
+    Events(events::Args),
+    #[command(flatten)]
+    Operate(operate::Command),
     /// Check policies for errors and risky grants
     Check(check::Args),
     /// Say what a policy decides for one operation, and why
     Explain(explain::Args),
+    /// Provoke a real denial, or say what this machine lacks
+    Doctor(doctor::Args),
     /// List and answer the requests of the ask tier
     Approvals(approvals::Args),
     /// Turn audit events into a policy
@@ -41,23 +63,45 @@ enum Command {
     /// Make a typed `claude` or `codex` start guarded
     Shims(shims::Args),
     /// Write man pages and shell completions
+    #[command(hide = true)]
     Generate(generate::Args),
 }
 
+impl Command {
+    fn run(self) -> anyhow::Result<ExitCode> {
+        match self {
+            Self::Run(args) => run::run(args),
+            Self::Daemon(args) => daemon::run(args),
+            Self::Attach(args) => attach::run(args),
+            Self::Status(args) => status::run(args),
+            Self::Events(args) => events::run(args),
+            Self::Operate(command) => operate::run(command),
+            Self::Check(args) => check::run(args),
+            Self::Explain(args) => explain::run(args),
+            Self::Doctor(args) => doctor::run(args),
+            Self::Approvals(args) => approvals::run(args),
+            Self::Learn(args) => learn::run(args),
+            Self::Import(args) => import::run(args),
+            Self::Audit(args) => audit::run(args),
+            Self::Hook(args) => hook::run(args),
+            Self::Shims(args) => shims::run(args),
+            Self::Generate(args) => generate::run(args),
+        }
+    }
+}
+
 pub fn main() -> ExitCode {
-    let result = match Cli::parse().command {
-        Command::Check(args) => check::run(args),
-        Command::Explain(args) => explain::run(args),
-        Command::Approvals(args) => approvals::run(args),
-        Command::Learn(args) => learn::run(args),
-        Command::Import(args) => import::run(args),
-        Command::Audit(args) => audit::run(args),
-        Command::Hook(args) => hook::run(args),
-        Command::Shims(args) => shims::run(args),
-        Command::Generate(args) => generate::run(args),
+    // Every other status of `run` is its command's.
+    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
+    let cli = match Cli::try_parse() {
+        Err(error) if is_run && error.use_stderr() => {
+            let _ = error.print();
+            return run::FAILED.into();
+        }
+        cli => cli.unwrap_or_else(|error| error.exit()),
     };
-    result.unwrap_or_else(|error| {
-        eprintln!("agent-guard: {error:#}");
-        ExitCode::FAILURE
+    cli.command.run().unwrap_or_else(|error| {
+        crate::text::warn(&format!("{error:#}"));
+        if is_run { run::FAILED.into() } else { ExitCode::FAILURE }
     })
 }

@@ -1,5 +1,6 @@
 //! The public event format. Fields may be added, never changed.
 
+use guard_common::verdict::{Op, Verdict};
 use serde::{Deserialize, Serialize};
 
 use crate::text::printable;
@@ -54,6 +55,19 @@ pub struct Event {
 impl Event {
     pub const VERSION: u32 = 1;
 
+    /// An event of this host at this moment, with nothing else filled in.
+    pub fn now(op: Op, verdict: Verdict) -> Self {
+        Self {
+            version: Self::VERSION,
+            time: super::timestamp(std::time::SystemTime::now()),
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            verdict: verdict.name().to_owned(),
+            op: op.name().to_owned(),
+            count: 1,
+            ..Self::default()
+        }
+    }
+
     /// `agent`, or `agent/subagent`.
     pub fn actor(&self) -> String {
         match &self.subagent {
@@ -65,8 +79,9 @@ impl Event {
     /// The rule, default or floor item that caused the verdict, in words.
     pub fn cause(&self) -> String {
         match (&self.rule, &self.reason) {
-            (Some(rule), _) => {
-                format!("{} \"{}\" at {}:{}", rule.tier, rule.pattern, rule.file, rule.line)
+            (Some(RuleRef { tier, pattern, file, line }), reason) => {
+                let also = reason.as_ref().map(|reason| format!("; {reason}")).unwrap_or_default();
+                format!("{tier} \"{pattern}\" at {file}:{line}{also}")
             }
             (None, Some(reason)) => reason.clone(),
             (None, None) => format!("no rule of {} allows it", self.policy),

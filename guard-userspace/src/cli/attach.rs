@@ -1,0 +1,93 @@
+//! `agent-guard attach`.
+
+use std::path::PathBuf;
+use std::process::{Command, ExitCode};
+
+use anyhow::{Context, ensure};
+
+use super::options::{as_default_workspace, is_root, named_user, new_agent};
+use crate::control::protocol::Request;
+use crate::daemon::transient::connect_or_start;
+use crate::users::User;
+
+#[derive(Debug, clap::Args)]
+#[command(group(clap::ArgGroup::new("target").required(true)))]
+pub struct Args {
+    /// The cgroup's directory
+    #[arg(long, value_name = "DIR", group = "target")]
+    cgroup: Option<PathBuf>,
+    /// The systemd unit whose cgroup it is
+    #[arg(long, value_name = "NAME", group = "target")]
+    unit: Option<String>,
+    /// The id in events and metrics
+    #[arg(long, value_name = "ID")]
+    agent: String,
+    /// A policy's name or file
+    #[arg(long, value_name = "NAME|FILE")]
+    policy: String,
+    /// What ${workspace} stands for [default: the unit's WorkingDirectory]
+    #[arg(long, value_name = "DIR")]
+    workspace: Option<PathBuf>,
+    /// Whose agent it is, and whose home ~ is [default: the unit's User, or the cgroup's]
+    #[arg(long, value_name = "NAME")]
+    user: Option<String>,
+    /// Block nothing by this policy, and report what it would
+    #[arg(long)]
+    audit: bool,
+}
+
+/// What is known about the cgroup besides the flags.
+struct Target {
+    cgroup: PathBuf,
+    user: Option<String>,
+    directory: Option<PathBuf>,
+}
+
+fn of_unit(unit: &str) -> anyhow::Result<Target> {
+    let mut systemctl = Command::new("systemctl");
+    systemctl.args((!is_root()).then_some("--user"));
+    systemctl.args(["show", "--property=ControlGroup,User,WorkingDirectory", "--", unit]);
+    let output = systemctl.output().context("running systemctl")?;
+    ensure!(
+        output.status.success(),
+        "systemctl: {}",
+        String::from_utf8_lossy(&output.stderr).trim()
+    );
+    let text = String::from_utf8(output.stdout)?;
+    let property =
+        |name| text.lines().find_map(|it| it.strip_prefix(name)).filter(|it| !it.is_empty());
+    let cgroup = property("ControlGroup=/").with_context(|| format!("{unit} isn't running"))?;
+    let directory = property("WorkingDirectory=").map(|dir| dir.trim_start_matches(['-', '!']));
+    Ok(Target {
+        cgroup: crate::cgroup::root().context("cgroup v2 isn't mounted")?.join(cgroup),
+        user: Some(property("User=").unwrap_or("root").to_owned()).filter(|_| is_root()),
+        directory: directory.map(PathBuf::from).filter(|dir| dir.is_absolute()),
+    })
+}
+
+fn of_cgroup(dir: PathBuf) -> anyhow::Result<Target> {
+    let cgroup = crate::cgroup::Cgroup::open(&dir)?;
+    let status = |pid| crate::process::Process::open(pid).ok()?.status().ok();
+    let uid =
+        cgroup.processes().into_iter().find_map(status).and_then(|it| it.uids.first().copied());
+    let user = uid.filter(|_| is_root()).map(|uid| uid.to_string());
+    Ok(Target { cgroup: cgroup.path, user, directory: None })
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let target = match args.unit {
+        Some(unit) => of_unit(&unit)?,
+        None => of_cgroup(args.cgroup.context("give --cgroup or --unit")?)?,
+    };
+    let user = match args.user.or(target.user) {
+        Some(name) => named_user(&name)?,
+        None => User::with_uid(rustix::process::getuid().as_raw())?,
+    };
+    let workspace = args.workspace.or_else(|| as_default_workspace(target.directory?, &user.home));
+    let mut agent = new_agent(args.agent, &args.policy, &user.home, workspace.as_deref())?;
+    (agent.user, agent.audit) = (Some(user.uid), args.audit);
+    let (mut client, _controller) = connect_or_start()?;
+    let notices: Vec<String> = client.call(&Request::Attach { agent, cgroup: target.cgroup })?;
+    notices.iter().for_each(|notice| crate::text::warn(notice));
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,97 @@
+//! `agent-guard detach`, `reload`, `kill`, `override` and `unload`.
+
+use std::process::ExitCode;
+use std::time::Duration;
+
+use serde::de::DeserializeOwned;
+
+use super::options::{is_root, print};
+use crate::control::protocol::Request;
+use crate::control::{Client, Refused};
+use crate::controller::offline;
+use crate::text::{printable, warn};
+
+#[derive(Debug, clap::Subcommand)]
+pub enum Command {
+    /// Stop guarding an attached cgroup
+    Detach { id: String },
+    /// Read root's policies again and apply them to running agents
+    Reload,
+    /// Kill every process of an agent
+    Kill { id: String },
+    /// Switch an agent to audit mode for a time; the ceiling still holds
+    Override {
+        id: String,
+        /// How long, such as 15m; 0s ends an override
+        #[arg(long = "for", value_name = "TIME", value_parser = humantime::parse_duration)]
+        time: Duration,
+        /// Why; it goes into the event log
+        #[arg(long)]
+        reason: String,
+    },
+    /// Remove the guard from the kernel, and stop the daemon
+    Unload {
+        /// Even if agents are running; they go on unguarded
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+/// Asks the controller. If it is dead or hangs, root does the work itself.
+fn in_emergency<T: DeserializeOwned>(
+    request: &Request,
+    alone: impl FnOnce() -> anyhow::Result<T>,
+) -> anyhow::Result<T> {
+    if !is_root() {
+        return Client::connect()?.call(request);
+    }
+    // Connecting would have systemd start a daemon that may be the very trouble.
+    if let Some(_lock) = crate::daemon::try_lock()? {
+        return alone();
+    }
+    let answer = Client::connect().and_then(|mut client| {
+        client.set_patience(Some(Duration::from_secs(15)))?;
+        client.call(request)
+    });
+    match answer {
+        Err(error) if !error.is::<Refused>() => {
+            warn(&format!("{error:#}; going on without it"));
+            alone()
+        }
+        answer => answer,
+    }
+}
+
+fn agents(count: usize) -> String {
+    format!("{count} agent{}", if count == 1 { "" } else { "s" })
+}
+
+pub fn run(command: Command) -> anyhow::Result<ExitCode> {
+    let done = match command {
+        Command::Detach { id } => {
+            format!("detached {}", agents(Client::connect()?.call(&Request::Detach { id })?))
+        }
+        Command::Reload => {
+            format!("reloaded for {}", agents(Client::connect()?.call(&Request::Reload)?))
+        }
+        Command::Kill { id } => {
+            let request = Request::Kill { id: id.clone() };
+            format!("killed {}", agents(in_emergency(&request, || offline::kill(&id))?))
+        }
+        Command::Override { id, time, reason } => {
+            let request = Request::Override { id: id.clone(), time, reason: reason.clone() };
+            let count = in_emergency(&request, || offline::override_for(&id, time, &reason))?;
+            format!("{} in audit mode for {}", agents(count), humantime::format_duration(time))
+        }
+        Command::Unload { force } => {
+            let freed: Vec<String> =
+                in_emergency(&Request::Unload { force }, || offline::unload(force))?;
+            match freed.as_slice() {
+                [] => "unloaded".to_owned(),
+                ids => format!("unloaded; now unguarded: {}", ids.join(", ")),
+            }
+        }
+    };
+    print(printable(&done))?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,66 @@
+//! What several commands share.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context as _, ensure};
+
+use crate::config::Config;
+use crate::control::protocol::{NewAgent, PolicyChoice, check_id};
+use crate::policy::{self, Context};
+use crate::users::User;
+
+pub fn is_root() -> bool {
+    rustix::process::geteuid().is_root()
+}
+
+/// The user that `--user` names.
+pub fn named_user(name: &str) -> anyhow::Result<User> {
+    ensure!(is_root(), "only root may pass --user");
+    User::named(name)
+}
+
+/// A name is the controller's to look up. A file is read here, with the caller's own rights.
+pub fn choose_policy(
+    spec: &str,
+    context: impl FnOnce() -> anyhow::Result<Context>,
+) -> anyhow::Result<PolicyChoice> {
+    if policy::is_name(spec) {
+        return Ok(PolicyChoice::Named(spec.to_owned()));
+    }
+    // Inside a guard the configuration may be unreadable.
+    let policy_dir = Config::load(None).unwrap_or_default().policy_dir;
+    Ok(PolicyChoice::Given(policy::load(spec, &policy_dir)?.resolve(&context()?)?.into()))
+}
+
+/// The parts of a request that `run` and `attach` fill in alike.
+pub fn new_agent(
+    id: String,
+    policy: &str,
+    home: &Path,
+    workspace: Option<&Path>,
+) -> anyhow::Result<NewAgent> {
+    check_id(&id)?;
+    let context = Context::discover(home, workspace)?;
+    if let Some(warning) = context.warning() {
+        crate::text::warn(&warning);
+    }
+    let file = (!policy::is_name(policy)).then(|| std::path::absolute(policy)).transpose()?;
+    let policy = choose_policy(policy, || Ok(context.clone()))?;
+    let program = std::env::current_exe().ok();
+    Ok(NewAgent { id, policy, file, context, user: None, audit: false, program, events: None })
+}
+
+/// `dir`, unless granting it would grant a whole home or the machine.
+pub fn as_default_workspace(dir: PathBuf, home: &Path) -> Option<PathBuf> {
+    let home = home.canonicalize().unwrap_or_else(|_| home.to_owned());
+    Some(dir).filter(|dir| !home.starts_with(dir))
+}
+
+/// Prints a line. A reader that has had enough, such as `head`, ends the program quietly.
+pub fn print(line: impl std::fmt::Display) -> anyhow::Result<()> {
+    match writeln!(std::io::stdout(), "{line}") {
+        Err(error) if error.kind() == std::io::ErrorKind::BrokenPipe => std::process::exit(0),
+        result => result.context("writing to standard output"),
+    }
+}

@@ -1,0 +1,171 @@
+//! Waits for the command, passing signals to it and its events to the reporter.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+
+use guard_common::verdict::{Op, Verdict};
+use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::Signal;
+
+use super::child::Child;
+use super::reporter::Reporter;
+use crate::control::Client;
+use crate::control::protocol::{Reply, Request};
+use crate::daemon::transient::{Transient, connect_or_start};
+use crate::process::Process;
+
+/// How often a controller that has gone is looked for.
+const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
+
+/// Takes the signals that are passed on, and the child's end, as a descriptor.
+pub fn catch_signals() -> io::Result<OwnedFd> {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: the set is initialised first, and the descriptor is new.
+    unsafe {
+        // If the caller left this ignored, the kernel would drop the child's status.
+        libc::signal(SIGCHLD, libc::SIG_DFL);
+        libc::sigemptyset(set.as_mut_ptr());
+        for signal in
+            [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH]
+        {
+            libc::sigaddset(set.as_mut_ptr(), signal);
+        }
+        libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
+        match libc::signalfd(-1, set.as_ptr(), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
+            -1 => Err(io::Error::last_os_error()),
+            fd => Ok(OwnedFd::from_raw_fd(fd)),
+        }
+    }
+}
+
+fn pass_signals(signals: &OwnedFd, child: &Child) {
+    let mut info = [0; size_of::<libc::signalfd_siginfo>()];
+    while rustix::io::read(signals, &mut info).is_ok() {
+        let field =
+            |at: usize| i32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
+        let (number, code) = (field(0), field(8));
+        // The terminal signals the whole process group, so the child has had those already.
+        // A hang-up goes only to the session's leader.
+        if number != SIGCHLD && (code != libc::SI_KERNEL || number == SIGHUP) {
+            child.signal(number);
+        }
+    }
+}
+
+struct Link {
+    client: Option<Client>,
+    /// The controller has yet to confirm that it knows the run.
+    resuming: bool,
+    serial: u32,
+    reporter: Reporter,
+    /// Processes that were held for an answer.
+    held: Vec<Process>,
+}
+
+impl Link {
+    /// Handles one reply. Returns the count of denials and whether this was the last run, at the end.
+    fn receive(&mut self) -> Option<(u64, bool)> {
+        match self.client.as_mut()?.receive() {
+            Ok(Reply::Event(event)) => {
+                let holds = [Op::Exec, Op::Command].iter().any(|op| op.name() == event.op);
+                if holds && event.verdict == Verdict::Ask.name() {
+                    self.held.retain(Process::is_alive);
+                    self.held.extend(Process::open(event.pid));
+                }
+                self.reporter.report(&event);
+            }
+            Ok(Reply::Notice(notice)) => crate::text::warn(&notice),
+            Ok(Reply::End { denials, last }) => return Some((denials, last)),
+            Ok(_) => self.resuming = false,
+            Err(_) => {
+                self.client = None;
+                // An absent controller denies, and it is no longer there to do so.
+                for process in
+                    self.held.drain(..).filter(|it| it.status().is_ok_and(|it| it.is_stopped))
+                {
+                    let _ = process.signal(Signal::KILL);
+                }
+            }
+        }
+        None
+    }
+
+    /// Doesn't wait for the answer: systemd accepts the connection long before a daemon does.
+    fn resume(&mut self, client: Option<Client>) {
+        let request = Request::Resume { serial: self.serial };
+        self.client = client.and_then(|mut client| client.send(&request).map(|()| client).ok());
+        self.resuming = true;
+    }
+
+    /// Fetches the remaining events.
+    fn finish(&mut self) -> Option<(u64, bool)> {
+        let client = self.client.as_mut()?;
+        if self.resuming {
+            client.set_patience(Some(std::time::Duration::from_secs(30))).ok()?;
+        }
+        // If this fails, so will the reading, after what was sent before.
+        let _ = client.send(&Request::Finish);
+        while self.client.is_some() {
+            if let Some(end) = self.receive() {
+                return Some(end);
+            }
+        }
+        None
+    }
+}
+
+/// Returns the command's status.
+pub fn supervise(
+    child: Child,
+    signals: &OwnedFd,
+    (client, serial): (Client, u32),
+    mut controller: Option<Transient>,
+    reporter: Reporter,
+) -> anyhow::Result<u8> {
+    let mut link =
+        Link { client: Some(client), resuming: false, serial, reporter, held: Vec::new() };
+    let status = loop {
+        let sources = [Some(signals.as_fd()), link.client.as_ref().map(Client::as_fd)];
+        let mut fds: Vec<_> =
+            sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
+        let buffered = link.client.as_ref().is_some_and(Client::has_buffered);
+        let wait = if buffered {
+            Some(Timespec::default())
+        } else {
+            link.client.is_none().then_some(RETRY)
+        };
+        rustix::io::retry_on_intr(|| poll(&mut fds, wait.as_ref()))?;
+        let is_ready = |index: usize| fds.get(index).is_some_and(|fd| !fd.revents().is_empty());
+        let (signalled, spoken) = (is_ready(0), is_ready(1));
+        if signalled {
+            pass_signals(signals, &child);
+            if let Some(status) = child.status()? {
+                break status;
+            }
+        }
+        if buffered || spoken {
+            link.receive();
+        } else if link.client.is_none() {
+            link.resume(Client::try_connect().ok().flatten());
+        }
+    };
+
+    let mut end = link.finish();
+    if end.is_none() {
+        // The controller was restarted; or it was our own, and another must collect what is queued.
+        let (client, started) = match controller.take() {
+            Some(_) => connect_or_start().ok().unzip(),
+            None => (Client::try_connect().ok().flatten(), None),
+        };
+        controller = started.flatten();
+        link.resume(client);
+        end = link.finish();
+    }
+    link.reporter.finish(end.map(|(denials, _)| denials));
+    if let Some(controller) = controller {
+        controller.release(end.is_some_and(|(_, last)| last));
+    }
+    Ok(status)
+}

@@ -1,0 +1,72 @@
+//! `agent-guard status`.
+
+use std::process::ExitCode;
+
+use super::options::print;
+use crate::control::Client;
+use crate::control::protocol::{Request, Status, SubagentStatus};
+use crate::text::printable;
+
+#[derive(Debug, clap::Args)]
+pub struct Args {
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+type Row = [String; 7];
+
+fn add_tree(rows: &mut Vec<Row>, subagents: &[SubagentStatus], indent: &str) {
+    for (index, subagent) in subagents.iter().enumerate() {
+        let (branch, below) =
+            if index + 1 == subagents.len() { ("└─", "   ") } else { ("├─", "│  ") };
+        let kind = subagent.kind.as_ref().map(|kind| format!(" ({kind})")).unwrap_or_default();
+        let mut row = Row::default();
+        row[0] = format!("{indent}{branch} {}{kind}", subagent.id);
+        row[2] = subagent.policy.clone().unwrap_or_default();
+        row[4] = subagent.processes.to_string();
+        rows.push(row);
+        add_tree(rows, &subagent.subagents, &format!("{indent}{below}"));
+    }
+}
+
+fn table(status: Status) -> String {
+    let titles = ["AGENT", "USER", "POLICY", "MODE", "PROCESSES", "DENIALS", "WORKSPACE"];
+    let mut rows = vec![titles.map(str::to_owned)];
+    for agent in status.agents {
+        let left =
+            agent.override_seconds.map(|left| format!(" ({left}s left)")).unwrap_or_default();
+        let workspace = agent.workspace.map(|dir| dir.display().to_string()).unwrap_or_default();
+        let (processes, denials) = (agent.processes.to_string(), agent.denials.to_string());
+        rows.push([
+            agent.id,
+            agent.user,
+            agent.policy,
+            agent.mode + &left,
+            processes,
+            denials,
+            workspace,
+        ]);
+        add_tree(&mut rows, &agent.subagents, "");
+    }
+    let rows: Vec<Row> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();
+    let width =
+        |column: usize| rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0);
+    let widths: [usize; 7] = std::array::from_fn(width);
+    let line = |row: &Row| {
+        let cells = row.iter().zip(widths).map(|(cell, width)| format!("{cell:width$}  "));
+        cells.collect::<String>().trim_end().to_owned()
+    };
+    rows.iter().map(line).collect::<Vec<_>>().join("\n")
+}
+
+pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+    let status: Status = Client::connect()?.call(&Request::Status)?;
+    if args.json {
+        print(serde_json::to_string(&status)?)?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    print(if status.enforcing { "enforcing" } else { "NOT ENFORCING: see `agent-guard doctor`" })?;
+    print(if status.agents.is_empty() { "no agents".to_owned() } else { table(status) })?;
+    Ok(ExitCode::SUCCESS)
+}

@@ -1,0 +1,148 @@
+//! What is kept on disk about each scope, so that another controller can carry on.
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context as _, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::cgroup::Cgroup;
+use crate::paths::RECORDS;
+use crate::policy::{Context, Resolved};
+use crate::users::User;
+
+/// Covers the serialised form of [`Resolved`] too.
+const VERSION: u32 = 1;
+
+/// A policy in force.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    pub policy: Arc<Resolved>,
+    /// The name or root-owned file that `reload` reads again.
+    pub source: Option<String>,
+    /// `--audit` was given.
+    pub audit: bool,
+}
+
+/// What an agent and its subagents share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentRecord {
+    pub user: User,
+    pub context: Context,
+    pub ceiling: Option<Arc<Resolved>>,
+    /// The cgroup is somebody else's, and the agent lasts as long as it does.
+    pub attached: bool,
+    /// Mount namespaces that give it names besides the host's.
+    pub namespaces: Vec<u32>,
+    pub program: Option<PathBuf>,
+    pub events: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Agent(Box<AgentRecord>),
+    Subagent { parent: u32, kind: Option<String> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub serial: u32,
+    pub slot: u32,
+    pub id: String,
+    pub cgroup: Cgroup,
+    pub role: Role,
+    /// A subagent may have none of its own.
+    pub layer: Option<Layer>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    scope: T,
+}
+
+fn path(serial: u32) -> PathBuf {
+    Path::new(RECORDS).join(format!("{serial}.json"))
+}
+
+impl Record {
+    pub fn agent(&self) -> Option<&AgentRecord> {
+        match &self.role {
+            Role::Agent(agent) => Some(agent),
+            Role::Subagent { .. } => None,
+        }
+    }
+
+    pub fn parent(&self) -> Option<u32> {
+        match self.role {
+            Role::Agent(_) => None,
+            Role::Subagent { parent, .. } => Some(parent),
+        }
+    }
+
+    /// A subagent's type.
+    pub fn kind(&self) -> Option<&str> {
+        match &self.role {
+            Role::Agent(_) => None,
+            Role::Subagent { kind, .. } => kind.as_deref(),
+        }
+    }
+
+    /// Writes a new scope's record. It avoids a rename, which would void the state that every
+    /// directory remembers; a crash can then leave an empty file, for a scope that never was.
+    pub fn create(&self) -> anyhow::Result<()> {
+        self.write_to(&path(self.serial)).inspect_err(|_| self.delete())
+    }
+
+    /// Replaces the record in one step.
+    pub fn save(&self) -> anyhow::Result<()> {
+        let draft = Path::new(RECORDS).join("draft");
+        self.write_to(&draft)?;
+        Ok(fs::rename(&draft, path(self.serial))?)
+    }
+
+    fn write_to(&self, file: &Path) -> anyhow::Result<()> {
+        let text = serde_json::to_vec(&Versioned { version: VERSION, scope: self })?;
+        fs::write(file, text).with_context(|| format!("writing to {RECORDS}"))
+    }
+
+    pub fn delete(&self) {
+        let _ = fs::remove_file(path(self.serial));
+    }
+
+    fn parse(text: &[u8]) -> anyhow::Result<Self> {
+        let Versioned { version, scope } =
+            serde_json::from_slice::<Versioned<serde_json::Value>>(text)?;
+        ensure!(version == VERSION, "it is of format {version}, and this build reads {VERSION}");
+        Ok(serde_json::from_value(scope)?)
+    }
+}
+
+pub fn prepare() -> anyhow::Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(RECORDS);
+    made.with_context(|| format!("creating {RECORDS}"))
+}
+
+/// Every record that can be read, parents first, and an error for each of the others.
+pub fn load() -> anyhow::Result<(Vec<Record>, Vec<anyhow::Error>)> {
+    let (mut records, mut errors) = (Vec::new(), Vec::new());
+    let entries = match fs::read_dir(RECORDS) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok((records, errors)),
+        entries => entries.with_context(|| format!("reading {RECORDS}"))?,
+    };
+    for entry in entries {
+        let (path, length) = entry.and_then(|it| Ok((it.path(), it.metadata()?.len())))?;
+        if length > 0 && path.extension().is_some_and(|extension| extension == "json") {
+            match fs::read(&path).map_err(Into::into).and_then(|text| Record::parse(&text)) {
+                Ok(record) => records.push(record),
+                Err(error) => errors.push(error.context(format!("reading {}", path.display()))),
+            }
+        }
+    }
+    records.sort_by_key(|record| record.serial);
+    Ok((records, errors))
+}

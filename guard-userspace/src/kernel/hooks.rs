@@ -1,0 +1,95 @@
+//! Every program of the eBPF object, and the promise that it keeps.
+
+use anyhow::bail;
+
+use super::btf::Btf;
+
+/// LSM hooks that every supported kernel has. Each has a program of the same name.
+const REQUIRED: &[(&str, &str)] = &[
+    ("file_open", "files: read, write, list, and no block devices"),
+    ("path_mknod", "files: create"),
+    ("path_mkdir", "files: create"),
+    ("path_symlink", "files: create"),
+    ("path_link", "files: no rights gained by a new name"),
+    ("path_rename", "files: no rights gained by a new name"),
+    ("path_unlink", "files: delete"),
+    ("path_rmdir", "files: delete"),
+    ("inode_setattr", "files: truncate, mode, owner and times"),
+    ("inode_setxattr", "files: extended attributes"),
+    ("inode_removexattr", "files: extended attributes"),
+    ("sb_delete", "files: a reused device number inherits no rules"),
+    ("task_free", "exec: held processes and dead controllers are forgotten"),
+    ("bprm_check_security", "exec: run a file"),
+    ("bprm_committed_creds", "exec: command rules, and holding for an answer"),
+    ("mmap_file", "exec: the loader is no way round"),
+    ("file_mprotect", "exec: the loader is no way round"),
+    ("socket_create", "network: only families that can be judged"),
+    ("socket_connect", "network: addresses"),
+    ("socket_sendmsg", "network: sends without connect"),
+    ("unix_stream_connect", "network: Unix sockets"),
+    ("unix_may_send", "network: Unix sockets"),
+    ("socket_bind", "network: self"),
+    ("socket_listen", "network: self"),
+    ("socket_getsockname", "network: self"),
+    ("task_alloc", "floor: no child in another cgroup"),
+    ("task_kill", "floor: signals"),
+    ("task_prlimit", "floor: signals by resource limit"),
+    ("file_fcntl", "floor: signals by SIGIO"),
+    ("ptrace_access_check", "floor: tracing, memory and environment"),
+    ("bprm_creds_from_file", "floor: no setuid gain"),
+    ("file_ioctl", "floor: TIOCSTI, snapshots and file flags"),
+    ("bpf", "floor: no bpf(2)"),
+    ("capable", "floor: no modules, reboot or raw I/O"),
+    ("sb_mount", "floor: mounts"),
+    ("sb_umount", "floor: mounts"),
+    ("sb_remount", "floor: mounts"),
+    ("sb_pivotroot", "floor: mounts"),
+    ("move_mount", "floor: mounts"),
+    ("fs_context_parse_param", "floor: no overlays"),
+];
+
+/// Hooks that later kernels split off. Where one is missing, a hook above sees the same calls.
+const SPLIT_OFF: &[(&str, &str)] = &[
+    ("inode_set_acl", "files: ACLs"),
+    ("inode_remove_acl", "files: ACLs"),
+    ("inode_file_setattr", "files: flags"),
+    ("file_ioctl_compat", "floor: ioctls of 32-bit programs"),
+];
+
+/// The cgroup programs that send DNS to the controller.
+pub const DNS: [&str; 8] = [
+    "dns_connect4",
+    "dns_connect6",
+    "dns_sendmsg4",
+    "dns_sendmsg6",
+    "dns_recvmsg4",
+    "dns_recvmsg6",
+    "dns_peer4",
+    "dns_peer6",
+];
+
+pub struct Hook {
+    pub name: &'static str,
+    pub program: &'static str,
+    pub promise: &'static str,
+}
+
+/// The hooks of the running kernel, each with the program that fits its signature.
+pub fn select(btf: &Btf) -> anyhow::Result<Vec<Hook>> {
+    let mut hooks = Vec::new();
+    for entry @ &(name, promise) in REQUIRED.iter().chain(SPLIT_OFF) {
+        let program = match btf.parameters(&format!("bpf_lsm_{name}")) {
+            Some(parameters) if name == "inode_setattr" && parameters.len() == 3 => {
+                "inode_setattr_idmap"
+            }
+            Some(_) => name,
+            None if SPLIT_OFF.contains(entry) => continue,
+            None => bail!(
+                "this kernel has no LSM hook {name} ({promise}); it needs CONFIG_BPF_LSM, \
+                 CONFIG_SECURITY_PATH and CONFIG_SECURITY_NETWORK"
+            ),
+        };
+        hooks.push(Hook { name, program, promise });
+    }
+    Ok(hooks)
+}

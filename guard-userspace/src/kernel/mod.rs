@@ -1,0 +1,155 @@
+//! Everything that talks to the kernel's BPF: loading, pins and maps.
+
+mod btf;
+mod hooks;
+mod load;
+pub mod pins;
+mod reports;
+mod scopes;
+mod serials;
+mod shared;
+pub mod support;
+mod syscall;
+mod tables;
+
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::time::Duration;
+
+use anyhow::Context;
+use aya::maps::{HashMap, Map, MapData, MapError, RingBuf};
+use aya_log::EbpfLogger;
+use guard_common::maps::{
+    Admission, AdmissionKey, Grant, GrantKey, Hold, PROBE_ERRNO, PROBE_IOCTL,
+};
+use guard_common::offsets::Offsets;
+use rustix::time::{ClockId, clock_gettime};
+
+use self::pins::{Pins, open_map};
+pub use self::reports::Decoded;
+pub use self::scopes::Scopes;
+pub use self::serials::Serials;
+pub use self::tables::Tables;
+
+/// A layout of guard-common, as aya takes it.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Plain<T>(pub T);
+
+macro_rules! plain {
+    ($($layout:ty),*) => {$(
+        // SAFETY: the layout is integers without padding.
+        unsafe impl aya::Pod for Plain<$layout> {}
+    )*};
+}
+plain!(Admission, AdmissionKey, Grant, GrantKey, Hold, Offsets);
+
+/// The clock of the kernel's time stamps and expiry times.
+pub fn boot_time() -> Duration {
+    let time = clock_gettime(ClockId::Boottime);
+    Duration::new(time.tv_sec as u64, time.tv_nsec as u32)
+}
+
+fn random() -> std::io::Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::INSECURE)?;
+    Ok(u64::from_ne_bytes(bytes))
+}
+
+/// Whether the guard's programs are being run. Attached ones aren't if `bpf` is not an active LSM.
+pub fn is_active() -> bool {
+    std::fs::File::open("/").is_ok_and(|file| {
+        // SAFETY: the request takes no argument, and no filesystem knows it.
+        let result = unsafe { libc::ioctl(file.as_raw_fd(), PROBE_IOCTL as _, 0) };
+        result == -1 && std::io::Error::last_os_error().raw_os_error() == Some(PROBE_ERRNO)
+    })
+}
+
+fn hash_map<K: aya::Pod, V: aya::Pod>(name: &str) -> anyhow::Result<HashMap<MapData, K, V>> {
+    Ok(Map::HashMap(open_map(name)?).try_into()?)
+}
+
+/// The loaded guard.
+pub struct Kernel {
+    pub pins: Pins,
+    pub scopes: Scopes,
+    pub serials: Serials,
+    pub tables: Tables,
+    pub ring: RingBuf<MapData>,
+    /// By pid.
+    pub held: HashMap<MapData, u32, Plain<Hold>>,
+    pub grants: HashMap<MapData, Plain<GrantKey>, Plain<Grant>>,
+    pub admissions: HashMap<MapData, Plain<AdmissionKey>, Plain<Admission>>,
+    /// Loopback ports that no guarded process may address.
+    pub reserved_ports: HashMap<MapData, u32, u8>,
+    filesystems: HashMap<MapData, u32, u32>,
+}
+
+/// Passes the programs' debug log on to the controller's own.
+fn relay_log(object: &mut aya::Ebpf) -> anyhow::Result<()> {
+    let mut logger = EbpfLogger::init(object).context("opening the programs' log")?;
+    std::thread::Builder::new().name("ebpf-log".into()).spawn(move || {
+        loop {
+            logger.flush();
+            std::thread::sleep(Duration::from_millis(100));
+        }
+    })?;
+    Ok(())
+}
+
+impl Kernel {
+    /// Takes over this build's pinned programs, or attaches them beside those of another build.
+    pub fn open(cgroup_root: &Path, debug: bool) -> anyhow::Result<Self> {
+        let fresh = !pins::exist();
+        let opened = Self::open_pinned(cgroup_root, debug);
+        if opened.is_err() && fresh {
+            let _ = pins::remove_all();
+        }
+        opened
+    }
+
+    fn open_pinned(cgroup_root: &Path, debug: bool) -> anyhow::Result<Self> {
+        pins::prepare()?;
+        let hash = load::object_hash() + if debug { "debug" } else { "" };
+        // The debug log isn't pinned, so its programs can't be taken over.
+        let pins = match if debug { None } else { Pins::adopt(&hash)? } {
+            Some(pins) => pins,
+            None => {
+                let (mut object, links) = load::attach(cgroup_root, debug)?;
+                if debug {
+                    relay_log(&mut object)?;
+                }
+                Pins::create(&hash, links)?
+            }
+        };
+        if !is_active() {
+            return Err(support::lsm_inactive(None).into());
+        }
+        let scopes = Scopes::open()?;
+        Ok(Self {
+            pins,
+            serials: Serials::open()?,
+            tables: Tables::open(scopes.used_slots().map(|slot| scopes.binding(slot)))?,
+            scopes,
+            ring: Map::RingBuf(open_map("REPORTS")?).try_into()?,
+            held: hash_map("HELD")?,
+            grants: hash_map("GRANTS")?,
+            admissions: hash_map("ADMISSIONS")?,
+            reserved_ports: hash_map("RESERVED_PORTS")?,
+            filesystems: hash_map("FILESYSTEMS")?,
+        })
+    }
+
+    /// The table key of the filesystem that has this device number now, and whether it is new.
+    pub fn filesystem_key(&mut self, device: u32) -> anyhow::Result<(u32, bool)> {
+        match self.filesystems.get(&device, 0) {
+            Ok(key) => Ok((key, false)),
+            Err(MapError::KeyNotFound) => {
+                let key = self.serials.next()?;
+                self.filesystems.insert(device, key, 0).context("registering a filesystem")?;
+                Ok((key, true))
+            }
+            Err(error) => Err(error.into()),
+        }
+    }
+}

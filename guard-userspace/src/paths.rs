@@ -1,0 +1,22 @@
+//! Where the guard keeps things.
+
+pub const CONFIG_DIR: &str = "/etc/agent-guard";
+pub const CONFIG: &str = "/etc/agent-guard/config.toml";
+pub const CEILING: &str = "/etc/agent-guard/ceiling.toml";
+pub const POLICY_DIR: &str = "/etc/agent-guard/policies";
+
+pub const RUN_DIR: &str = "/run/agent-guard";
+/// For people and their tools. No guarded process can reach it.
+pub const CONTROL_SOCKET: &str = "/run/agent-guard/control.sock";
+/// For guarded processes, which can always reach it.
+pub const AGENT_SOCKET: &str = "/run/agent-guard/agent.sock";
+/// Held by the one controller of the machine.
+pub const LOCK: &str = "/run/agent-guard/lock";
+/// A record for each scope. Like the pins, they last until the machine restarts.
+pub const RECORDS: &str = "/run/agent-guard/state";
+
+pub const STATE_DIR: &str = "/var/lib/agent-guard";
+pub const LOG: &str = "/var/log/agent-guard/events.jsonl";
+
+pub const BPFFS: &str = "/sys/fs/bpf";
+pub const PINS: &str = "/sys/fs/bpf/agent-guard";

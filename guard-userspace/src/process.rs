@@ -1,0 +1,81 @@
+//! Another process, pinned by a pidfd so that what /proc says is known to be about it.
+
+use std::fs;
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
+
+pub struct Process {
+    pid: u32,
+    fd: OwnedFd,
+}
+
+/// The parts of /proc/PID/status that decide what may be done to a process.
+pub struct Status {
+    pub parent: u32,
+    /// Real, effective, saved and filesystem.
+    pub uids: Vec<u32>,
+    pub is_stopped: bool,
+}
+
+/// The v2 cgroup of `pid`, below `root`.
+pub fn cgroup_of(pid: u32, root: &Path) -> io::Result<PathBuf> {
+    let list = fs::read(format!("/proc/{pid}/cgroup"))?;
+    let path = list.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"0::/"));
+    Ok(root.join(std::ffi::OsStr::from_bytes(path.ok_or(io::ErrorKind::InvalidData)?)))
+}
+
+impl Process {
+    pub fn open(pid: u32) -> io::Result<Self> {
+        let raw = i32::try_from(pid).ok().and_then(Pid::from_raw).ok_or(rustix::io::Errno::SRCH)?;
+        Ok(Self::pinned(pid, pidfd_open(raw, PidfdFlags::empty())?))
+    }
+
+    pub fn pinned(pid: u32, fd: OwnedFd) -> Self {
+        Self { pid, fd }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.pid
+    }
+
+    pub fn is_alive(&self) -> bool {
+        let mut fds = [PollFd::new(&self.fd, PollFlags::IN)];
+        rustix::io::retry_on_intr(|| poll(&mut fds, Some(&Timespec::default()))) == Ok(0)
+    }
+
+    /// What `look` finds under the pid. It counts only if the pid was not free to be reused.
+    pub fn examine<T>(&self, look: impl FnOnce(u32) -> io::Result<T>) -> io::Result<T> {
+        let found = look(self.pid)?;
+        if self.is_alive() { Ok(found) } else { Err(rustix::io::Errno::SRCH.into()) }
+    }
+
+    pub fn cgroup(&self, root: &Path) -> io::Result<PathBuf> {
+        self.examine(|pid| cgroup_of(pid, root))
+    }
+
+    pub fn status(&self) -> io::Result<Status> {
+        let text = self.examine(|pid| fs::read(format!("/proc/{pid}/status")))?;
+        let text = String::from_utf8_lossy(&text);
+        let field = |name| text.split('\n').find_map(|line| line.strip_prefix(name)).unwrap_or("");
+        Ok(Status {
+            parent: field("PPid:").trim().parse().map_err(io::Error::other)?,
+            uids: field("Uid:").split_whitespace().flat_map(str::parse).collect(),
+            is_stopped: field("State:").trim().starts_with('T'),
+        })
+    }
+
+    pub fn signal(&self, signal: Signal) -> io::Result<()> {
+        Ok(pidfd_send_signal(&self.fd, signal)?)
+    }
+}
+
+impl AsFd for Process {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.fd.as_fd()
+    }
+}
