@@ -17,6 +17,7 @@ use super::limits::{INSPECTION_TIME, MAX_PROGRAM_BYTES, SHOWN_BYTES};
 use super::redact::{command_line, quote};
 use super::subject::{CommandSubject, Subject, path_text};
 use crate::text::from_bytes;
+use crate::users::as_user;
 
 /// Variables that make a loader, an interpreter or git run other code under the same arguments.
 const CODE_VARIABLES: [&str; 12] = [
@@ -237,19 +238,4 @@ fn hash(file: &File) -> io::Result<[u8; 32]> {
             Err(error) => return Err(error),
         }
     }
-}
-
-fn as_user<T: Send>(uid: u32, gid: u32, work: impl FnOnce() -> T + Send) -> io::Result<T> {
-    use rustix::process::{Gid, Uid};
-    let switched = || {
-        if rustix::process::geteuid().as_raw() != uid {
-            let (uid, gid) = (Uid::from_raw(uid), Gid::from_raw(gid));
-            rustix::thread::set_thread_groups(&[])?;
-            rustix::thread::set_thread_res_gid(gid, gid, gid)?;
-            rustix::thread::set_thread_res_uid(uid, uid, uid)?;
-        }
-        Ok(work())
-    };
-    std::thread::scope(|scope| scope.spawn(switched).join())
-        .map_err(|_| io::Error::other("the thread panicked"))?
 }

@@ -76,7 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn call<T: DeserializeOwned>(call: Call) -> anyhow::Result<T> {
-    anyhow::bail!("the control socket is not built yet: {call:?}")
+    Ok(serde_json::from_value(crate::control::approvals(call)?)?)
 }
 
 fn list(json: bool, reveal: bool) -> anyhow::Result<String> {
