@@ -43,6 +43,8 @@ impl Document {
             let mut fault = Error::new(format!("invalid TOML: {}", error.message()));
             if place.excerpt.concat().contains(['“', '”', '‘', '’']) {
                 fault = fault.help("use straight quotes (\")");
+            } else if place.excerpt.concat().contains('\u{a0}') {
+                fault = fault.help("the line has a no-break space: type a plain one");
             } else if error.message().contains("escape") {
                 fault = fault.help("put a pattern that has a backslash in 'single quotes'");
             }
