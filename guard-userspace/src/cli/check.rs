@@ -1,13 +1,13 @@
 //! `agent-guard check`.
 
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use super::learn::POLICY_DIR;
+use crate::config::Config;
 use crate::events::RuleRef;
 use crate::learn::{Comparison, History, compare};
 use crate::policy::{self, Context, Filesystem, Key, Mount, Resolved, Stack, Warning};
@@ -21,9 +21,9 @@ pub struct Args {
     /// What ${workspace} stands for [default: the current directory]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
-    /// Where names are looked up before the presets
-    #[arg(long, value_name = "DIR", default_value = POLICY_DIR)]
-    policy_dir: PathBuf,
+    /// Where names are looked up before the presets [default: the daemon's]
+    #[arg(long, value_name = "DIR")]
+    policy_dir: Option<PathBuf>,
     /// Print the effective policy
     #[arg(long)]
     resolved: bool,
@@ -45,13 +45,14 @@ struct Report {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let context = Context::of_caller(args.workspace.as_deref())?;
+    let policy_dir = args.policy_dir.unwrap_or_else(|| settings().policy_dir);
     let history = super::learn::read_history(&args.against, None)?;
     let history = (!args.against.is_empty()).then_some(&history);
     let mut out = io::BufWriter::new(io::stdout().lock());
     let mut listing = Vec::new();
     let mut status = ExitCode::SUCCESS;
     for spec in &args.policies {
-        let report = examine(spec, &args, &context, history);
+        let report = examine(spec, &policy_dir, &context, history);
         if report.is_err() {
             status = ExitCode::FAILURE;
         }
@@ -70,13 +71,21 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(status)
 }
 
+/// The daemon's settings. A fault in them doesn't keep anybody from looking at a policy.
+pub(super) fn settings() -> Config {
+    Config::load(None).unwrap_or_else(|error| {
+        eprintln!("warning: using the default settings: {}", printable(&format!("{error:#}")));
+        Config::default()
+    })
+}
+
 fn examine(
     spec: &str,
-    args: &Args,
+    policy_dir: &Path,
     context: &Context,
     history: Option<&History>,
 ) -> Result<Report> {
-    let parsed = policy::load(spec, &args.policy_dir)?;
+    let parsed = policy::load(spec, policy_dir)?;
     let policy = parsed.resolve(context)?;
     // One plain filesystem, so that the result doesn't depend on this machine's mounts.
     let mounts = vec![Mount { root: "/".into(), point: "/".into() }];

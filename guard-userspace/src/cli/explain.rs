@@ -6,13 +6,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::{Context as _, Result, bail, ensure};
+use anyhow::{Context as _, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
+use guard_common::table::fs_key::FIRST_DYNAMIC;
 use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Verdict};
 use serde_json::{Value, json};
 
-use super::check::cite;
-use super::learn::POLICY_DIR;
+use super::check::{cite, settings};
+use crate::mounts::{Namespace, View};
 use crate::policy::{self, Context, Explanation, Filesystem, Key, LayerDecision, Stack, Target};
 use crate::text::printable;
 
@@ -39,14 +40,14 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (stack, filesystems) = match &args.agent {
-        Some(id) => bail!("no controller knows {id}"),
+        Some(id) => crate::control::agent_stack(id)?,
         None => {
             let context = Context::of_caller(args.workspace.as_deref())?;
-            let policy = policy::load(&args.policy, Path::new(POLICY_DIR))?.resolve(&context)?;
+            let policy = policy::load(&args.policy, &settings().policy_dir)?.resolve(&context)?;
             let audits = policy.audits();
             let stack = Stack::of(policy);
             let stack = if audits { Stack { enforcing: 0, ..stack } } else { stack };
-            (stack, Vec::new())
+            (stack, own_filesystems()?)
         }
     };
     let targets = match &args.target[..] {
@@ -70,6 +71,13 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     }
     Ok(status)
+}
+
+/// The mounts that an agent started here would have.
+fn own_filesystems() -> Result<Vec<Filesystem>> {
+    let (mut namespace, _) = Namespace::open(std::process::id()).context("opening mountinfo")?;
+    namespace.refresh(|device| Ok((device.saturating_add(FIRST_DYNAMIC), false)))?;
+    Ok(View::of([&namespace]).filesystems)
 }
 
 struct Question<'a> {

@@ -6,17 +6,15 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
+use super::check::settings;
 use crate::learn::{History, propose};
-use crate::policy::{self, Context, Parsed};
+use crate::policy::{self, Context};
 use crate::text::printable;
-
-const LOG: &str = "/var/log/agent-guard/events.jsonl";
-pub(super) const POLICY_DIR: &str = "/etc/agent-guard/policies";
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Files of events, or - for standard input
-    #[arg(value_name = "EVENTS", default_value = LOG)]
+    /// Files of events, or - for standard input [default: the daemon's log]
+    #[arg(value_name = "EVENTS")]
     events: Vec<PathBuf>,
     /// Use only this agent's events
     #[arg(long, value_name = "ID")]
@@ -27,12 +25,14 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
-    let history = read_history(&args.events, args.agent.as_deref())?;
+    let config = settings();
+    let files = if args.events.is_empty() { vec![config.log.path] } else { args.events };
+    let history = read_history(&files, args.agent.as_deref())?;
     let spec = match args.policy {
         Some(spec) => spec,
-        None => policy_of(&history)?,
+        None => policy_of(&history, &config.policy_dir)?,
     };
-    let base = load(&spec)?;
+    let base = policy::load(&spec, &config.policy_dir)?;
     // The proposal may be saved anywhere, so it can't name a file relative to here.
     let spec = if policy::is_name(&spec) {
         spec
@@ -59,12 +59,8 @@ pub(super) fn read_history(files: &[PathBuf], agent: Option<&str>) -> Result<His
     Ok(history)
 }
 
-fn load(spec: &str) -> Result<Parsed, policy::Error> {
-    policy::load(spec, Path::new(POLICY_DIR))
-}
-
 /// Events give only a policy's name and hash, so a file is found only in the current directory.
-fn policy_of(history: &History) -> Result<String> {
+fn policy_of(history: &History, policy_dir: &Path) -> Result<String> {
     let mut names: Vec<_> = history.policies.iter().map(|(name, _)| printable(name)).collect();
     names.dedup();
     let name = match &names[..] {
@@ -76,7 +72,7 @@ fn policy_of(history: &History) -> Result<String> {
         ),
     };
     let is_the_one = |spec: &String| {
-        let policy = load(spec);
+        let policy = policy::load(spec, policy_dir);
         policy.is_ok_and(|policy| history.policies.iter().any(|(_, hash)| hash == policy.hash()))
     };
     let candidates = [name.clone(), format!("./{name}.toml")];

@@ -93,6 +93,10 @@ impl History {
         let verdict = verdict.ok_or_else(|| format!("unknown verdict {:?}", event.verdict))?;
         let Event { op, target, rule, reason, home, workspace, count, .. } = event;
         let by_rule = rule.is_some();
+        // Only the rule tells that the command read from a pipe.
+        let piped = rule.is_some_and(|rule| rule.pattern.starts_with("| "));
+        let target =
+            if piped && !target.starts_with("| ") { format!("| {target}") } else { target };
         let key = Key::from_name(&op).filter(|_| by_rule || reason.is_none());
         let attempt = key.map(|key| Attempt { key, target, verdict, by_rule, home, workspace });
         let Some(attempt) = attempt.filter(Attempt::is_usable) else {
@@ -143,10 +147,11 @@ impl Attempt {
         Some((normalise_host(name).filter(|name| name != "unix")?, port))
     }
 
+    /// A file that has no name, or whose name was cut, can't be judged.
     fn is_usable(&self) -> bool {
         match self.parsed_target() {
             Ok(Target::Path { names, .. } | Target::Socket { names }) => {
-                names.iter().all(|name| name.is_absolute())
+                names.iter().all(|name| name.is_absolute()) && !self.target.ends_with('…')
             }
             other => other.is_ok(),
         }

@@ -60,7 +60,8 @@ impl Context {
     /// The context that `run` would have here. Where `run` would ask for a workspace, a stand-in
     /// serves, so that a policy can be looked at from any directory.
     pub fn of_caller(workspace: Option<&Path>) -> Result<Self, Error> {
-        let home = std::env::home_dir().ok_or_else(|| Error::new("HOME is not set"))?;
+        let home = std::env::home_dir().filter(|home| home.is_absolute());
+        let home = home.ok_or_else(|| Error::new("HOME is not an absolute path"))?;
         let here = std::env::current_dir().ok();
         let context = Self::discover(&home, workspace.or(here.as_deref()))?;
         let is_usable = |path: &PathBuf| *path != context.home && path.parent().is_some();
