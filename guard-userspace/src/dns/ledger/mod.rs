@@ -1,0 +1,158 @@
+//! Which names led each scope to which addresses. The kernel's map is derived from that and the
+//! rules, so it can follow any change of either.
+
+mod book;
+
+use std::collections::{BTreeMap, HashMap};
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use guard_common::maps::{Admission, AdmissionKey};
+
+use self::book::Book;
+use super::journal::{Claim, Journal};
+use super::limits::CLAIMS_PER_AGENT;
+use super::rules::{Blame, Rules};
+use super::system::Hosts;
+use super::{BootTime, ScopeId};
+
+/// The kernel's map of admissions.
+pub trait Admissions: Send {
+    fn keys(&self) -> io::Result<Vec<AdmissionKey>>;
+
+    /// Fails with `E2BIG` if the map is full.
+    fn insert(&mut self, key: AdmissionKey, admission: Admission) -> io::Result<()>;
+
+    /// An absent key is no error.
+    fn remove(&mut self, key: &AdmissionKey) -> io::Result<()>;
+}
+
+pub struct Ledger {
+    map: Box<dyn Admissions>,
+    directory: PathBuf,
+    /// By serial.
+    books: BTreeMap<u32, Book>,
+    /// What an earlier controller left in the map, by serial, until its scope is opened.
+    inherited: HashMap<u32, Vec<AdmissionKey>>,
+    /// Orders claims by when they were last made.
+    turn: u64,
+}
+
+impl Ledger {
+    pub fn new(map: Box<dyn Admissions>, directory: PathBuf) -> io::Result<Self> {
+        let mut inherited: HashMap<_, Vec<_>> = HashMap::new();
+        map.keys()?.into_iter().for_each(|key| inherited.entry(key.scope).or_default().push(key));
+        Ok(Self { map, directory, books: BTreeMap::new(), inherited, turn: 0 })
+    }
+
+    /// Starts a scope's book. With `resume`, it goes on where an earlier controller stopped.
+    pub fn open(&mut self, id: ScopeId, rules: Rules, resume: bool) {
+        let journal = Journal::new(&self.directory, id.serial);
+        if !resume {
+            journal.remove();
+        }
+        let claims = journal.read();
+        let keys = self.inherited.remove(&id.serial).unwrap_or_default();
+        let mut book = Book::new(id, rules, journal, keys);
+        for claim in claims {
+            self.turn += 1;
+            book.enter(claim, self.turn);
+        }
+        if resume {
+            book.compact();
+        }
+        self.books.insert(id.serial, book);
+    }
+
+    /// Drops what an earlier controller left for scopes that have not been opened.
+    pub fn drop_inherited(&mut self) -> io::Result<()> {
+        Journal::tidy(&self.directory, |serial| self.books.contains_key(&serial));
+        self.inherited.drain().flat_map(|(_, keys)| keys).try_for_each(|key| self.map.remove(&key))
+    }
+
+    pub fn close(&mut self, serial: u32) -> io::Result<()> {
+        self.books.remove(&serial).map_or(Ok(()), |book| book.close(&mut *self.map))
+    }
+
+    /// Applies new rules, or a new hosts file, to all of a scope's addresses.
+    pub fn revise(
+        &mut self,
+        serial: u32,
+        rules: Rules,
+        hosts: &Hosts,
+        now: BootTime,
+    ) -> io::Result<()> {
+        let Some(book) = self.books.get_mut(&serial) else { return Ok(()) };
+        book.revise(rules, hosts);
+        book.expire(now);
+        self.settle(serial)
+    }
+
+    /// Admits the addresses of one answer.
+    pub fn claim(&mut self, serial: u32, claims: Vec<Claim>) -> io::Result<()> {
+        let book = self.books.get_mut(&serial).ok_or(io::ErrorKind::NotFound)?;
+        self.turn += 1;
+        let (agent, turn) = (book.id.agent, self.turn);
+        book.record(claims, turn);
+        let own = |book: &&Book| book.id.agent == agent;
+        let held: usize = self.books.values().filter(own).map(Book::len).sum();
+        for _ in CLAIMS_PER_AGENT..held {
+            self.evict(agent)?;
+        }
+        self.settle(serial)
+    }
+
+    /// Forgets the claims whose time is up, and retries what the kernel refused.
+    pub fn expire(&mut self, now: BootTime) -> io::Result<()> {
+        let mut outcome = Ok(());
+        for book in self.books.values_mut() {
+            book.expire(now);
+            outcome = outcome.and(book.flush(&mut *self.map));
+        }
+        outcome
+    }
+
+    pub fn blame(&self, serial: u32, peer: SocketAddr, layer: usize) -> Option<Blame> {
+        let address = peer.ip().to_canonical();
+        self.books.get(&serial)?.blame((address, peer.port()).into(), layer)
+    }
+
+    /// Brings a scope's entries up to date. In a full map, the agent with the most makes way.
+    fn settle(&mut self, serial: u32) -> io::Result<()> {
+        loop {
+            let Some(book) = self.books.get_mut(&serial) else { return Ok(()) };
+            match book.flush(&mut *self.map) {
+                Err(error) if error.raw_os_error() == Some(libc::E2BIG) => {
+                    if !self.largest_agent().map_or(Ok(false), |agent| self.evict(agent))? {
+                        return Err(error);
+                    }
+                }
+                outcome => return outcome,
+            }
+        }
+    }
+
+    fn largest_agent(&self) -> Option<u32> {
+        let mut sizes: BTreeMap<u32, usize> = BTreeMap::new();
+        for book in self.books.values().filter(|book| self.oldest(book).is_some()) {
+            *sizes.entry(book.id.agent).or_default() += book.entries();
+        }
+        sizes.into_iter().max_by_key(|&(_, size)| size).map(|(agent, _)| agent)
+    }
+
+    /// The turn of a book's oldest claim, unless that belongs to the answer being given.
+    fn oldest(&self, book: &Book) -> Option<u64> {
+        book.oldest_turn().filter(|&turn| turn < self.turn)
+    }
+
+    /// Drops an agent's oldest claim. Returns whether it had one.
+    fn evict(&mut self, agent: u32) -> io::Result<bool> {
+        let own = self.books.values().filter(|book| book.id.agent == agent);
+        let oldest = own.filter_map(|book| Some((self.oldest(book)?, book.id.serial))).min();
+        let Some(book) = oldest.and_then(|(_, serial)| self.books.get_mut(&serial)) else {
+            return Ok(false);
+        };
+        book.evict_oldest(&mut *self.map).map(|()| true)
+    }
+}
