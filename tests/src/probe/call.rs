@@ -57,6 +57,8 @@ pub enum Call {
     SendTo(String),
     /// Opens a TCP connection with sendto(2) and `MSG_FASTOPEN`.
     FastOpen(String),
+    /// Looks a name up with getaddrinfo(3), and replies with its addresses, or with nothing.
+    Resolve(String),
 
     /// Any system call. Replies with its result.
     Syscall(i64, Vec<Arg>),
@@ -108,6 +110,7 @@ impl Call {
             Self::Hold(to) => sockets::hold(to),
             Self::SendTo(to) => sockets::send_to(to),
             Self::FastOpen(to) => sockets::fast_open(to),
+            Self::Resolve(name) => Ok(sockets::resolve(name)),
             Self::Uring(call) => uring::perform(call),
             Self::Repeat(count, call) => {
                 Ok((0..*count).filter(|_| call.perform().is_ok()).count().to_string())

@@ -1,7 +1,7 @@
 //! The probe's calls on sockets.
 
 use std::io;
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 use std::os::fd::{IntoRawFd, OwnedFd};
 
 use rustix::net::{self, SendFlags, SocketAddrAny, SocketAddrUnix, SocketType};
@@ -50,4 +50,11 @@ pub(super) fn fast_open(to: &str) -> io::Result<String> {
     let (socket, address) = socket_for(to, SocketType::STREAM)?;
     let flags = SendFlags::from_bits_retain(libc::MSG_FASTOPEN as u32);
     Ok(net::sendto(&socket, b"hello", flags, &address)?.to_string())
+}
+
+pub(super) fn resolve(name: &str) -> String {
+    let found = (name, 0).to_socket_addrs().into_iter().flatten();
+    let mut addresses: Vec<_> = found.map(|address| address.ip().to_string()).collect();
+    addresses.sort();
+    addresses.join(" ")
 }
