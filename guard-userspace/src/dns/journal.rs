@@ -46,9 +46,9 @@ impl Journal {
     }
 
     /// A line that a crash tore is left out: its client never got the answer.
-    pub fn read(&self) -> Vec<Claim> {
-        let bytes = fs::read(&self.path).unwrap_or_default();
-        bytes.split(|&byte| byte == b'\n').flat_map(serde_json::from_slice).collect()
+    pub fn read(&self) -> Option<Vec<Claim>> {
+        let bytes = fs::read(&self.path).ok()?;
+        Some(bytes.split(|&byte| byte == b'\n').flat_map(serde_json::from_slice).collect())
     }
 
     /// Whether so many lines are out of date that [`Self::rewrite`] is due.

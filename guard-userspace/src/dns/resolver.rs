@@ -53,6 +53,7 @@ pub struct Settings {
     pub server_port: u16,
 }
 
+#[derive(Clone)]
 pub struct Resolver(Arc<Shared>);
 
 pub(super) struct Shared {
@@ -90,10 +91,16 @@ pub(super) struct Agent {
 }
 
 impl Resolver {
-    pub fn new(runtime: Handle, map: Box<dyn Admissions>, settings: Settings) -> io::Result<Self> {
+    /// Of what an earlier controller admitted, it keeps that of the scopes that `goes_on` picks.
+    pub fn new(
+        runtime: Handle,
+        map: Box<dyn Admissions>,
+        settings: Settings,
+        goes_on: impl Fn(u32) -> bool,
+    ) -> io::Result<Self> {
         let Settings { resolv_conf, hosts, directory, server_port } = settings;
         let state = State {
-            ledger: Ledger::new(map, directory)?,
+            ledger: Ledger::new(map, directory, goes_on)?,
             scopes: BTreeMap::new(),
             agents: BTreeMap::new(),
             hosts: Arc::default(),
@@ -116,11 +123,6 @@ impl Resolver {
         Some(self.0.state().scopes.get(&serial)?.server.port)
     }
 
-    /// Whether some scope is served at this port.
-    pub fn listens_on(&self, port: u16) -> bool {
-        self.0.state().scopes.values().any(|scope| scope.server.port == port)
-    }
-
     /// Starts to serve a scope, and returns its port. `earlier` is the port that an earlier
     /// controller gave it, or 0. [`Self::bind`] must follow.
     pub fn open(
@@ -141,7 +143,7 @@ impl Resolver {
         let port = server.port;
 
         state.agents.entry(id.agent).or_insert(Agent { budget, consent: Consent::default() });
-        state.ledger.open(id, Rules { stack: stack.clone(), approvals: Vec::new() }, earlier != 0);
+        state.ledger.open(id, Rules { stack: stack.clone(), approvals: Vec::new() });
         let scope = Scope { id, stack, searches: Searches::default(), host, server };
         state.scopes.insert(id.serial, scope);
         if state.upkeep.is_empty() {
@@ -177,19 +179,15 @@ impl Resolver {
     /// Stops serving a scope, and withdraws all that it was admitted to.
     pub fn close(&self, serial: u32) -> io::Result<()> {
         let mut state = self.0.state();
-        let Some(Scope { id, .. }) = state.scopes.remove(&serial) else { return Ok(()) };
-        if state.scopes.values().all(|scope| scope.id.agent != id.agent) {
+        if let Some(Scope { id, .. }) = state.scopes.remove(&serial)
+            && state.scopes.values().all(|scope| scope.id.agent != id.agent)
+        {
             state.agents.remove(&id.agent);
         }
         if state.scopes.is_empty() {
             state.upkeep = JoinSet::new();
         }
         state.ledger.close(serial)
-    }
-
-    /// Withdraws what an earlier controller admitted for scopes that have not been opened again.
-    pub fn drop_inherited(&self) -> io::Result<()> {
-        self.0.state().ledger.drop_inherited()
     }
 
     /// Explains by a host name why a layer objected to a connection, if a name led to `peer`.

@@ -156,9 +156,8 @@ impl Book {
         stale.into_iter().map(|address| self.write(address, map)).fold(Ok(()), Result::and)
     }
 
-    pub fn close(self, map: &mut dyn Admissions) -> io::Result<()> {
-        self.journal.remove();
-        self.keys.values().flatten().map(|key| map.remove(key)).fold(Ok(()), Result::and)
+    pub fn into_keys(self) -> impl Iterator<Item = AdmissionKey> {
+        self.keys.into_values().flatten()
     }
 
     pub fn blame(&self, peer: SocketAddr, layer: usize) -> Option<Blame> {

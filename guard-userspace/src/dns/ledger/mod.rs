@@ -40,39 +40,45 @@ pub struct Ledger {
 }
 
 impl Ledger {
-    pub fn new(map: Box<dyn Admissions>, directory: PathBuf) -> io::Result<Self> {
+    pub fn new(
+        mut map: Box<dyn Admissions>,
+        directory: PathBuf,
+        goes_on: impl Fn(u32) -> bool,
+    ) -> io::Result<Self> {
+        Journal::tidy(&directory, &goes_on);
         let mut inherited: HashMap<_, Vec<_>> = HashMap::new();
-        map.keys()?.into_iter().for_each(|key| inherited.entry(key.scope).or_default().push(key));
+        for key in map.keys()? {
+            if goes_on(key.scope) {
+                inherited.entry(key.scope).or_default().push(key);
+            } else {
+                map.remove(&key)?;
+            }
+        }
         Ok(Self { map, directory, books: BTreeMap::new(), inherited, turn: 0 })
     }
 
-    /// Starts a scope's book. With `resume`, it goes on where an earlier controller stopped.
-    pub fn open(&mut self, id: ScopeId, rules: Rules, resume: bool) {
+    /// Starts a scope's book. It goes on where an earlier controller stopped, if one did.
+    pub fn open(&mut self, id: ScopeId, rules: Rules) {
         let journal = Journal::new(&self.directory, id.serial);
-        if !resume {
-            journal.remove();
-        }
-        let claims = journal.read();
+        let earlier = journal.read();
         let keys = self.inherited.remove(&id.serial).unwrap_or_default();
         let mut book = Book::new(id, rules, journal, keys);
-        for claim in claims {
-            self.turn += 1;
-            book.enter(claim, self.turn);
-        }
-        if resume {
+        if let Some(claims) = earlier {
+            for claim in claims {
+                self.turn += 1;
+                book.enter(claim, self.turn);
+            }
             book.compact();
         }
         self.books.insert(id.serial, book);
     }
 
-    /// Drops what an earlier controller left for scopes that have not been opened.
-    pub fn drop_inherited(&mut self) -> io::Result<()> {
-        Journal::tidy(&self.directory, |serial| self.books.contains_key(&serial));
-        self.inherited.drain().flat_map(|(_, keys)| keys).try_for_each(|key| self.map.remove(&key))
-    }
-
+    /// Withdraws all that a scope has, whether or not this controller has opened it.
     pub fn close(&mut self, serial: u32) -> io::Result<()> {
-        self.books.remove(&serial).map_or(Ok(()), |book| book.close(&mut *self.map))
+        Journal::new(&self.directory, serial).remove();
+        let mut keys = self.inherited.remove(&serial).unwrap_or_default();
+        keys.extend(self.books.remove(&serial).into_iter().flat_map(Book::into_keys));
+        keys.iter().try_for_each(|key| self.map.remove(key))
     }
 
     /// Applies new rules, or a new hosts file, to all of a scope's addresses.

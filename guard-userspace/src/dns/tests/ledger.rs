@@ -20,15 +20,18 @@ impl Rig {
         Self::over(Map::with_room(room), TempDir::new().unwrap())
     }
 
+    /// Takes over from an earlier controller, whose scope 20 is gone.
     fn over(map: Map, directory: TempDir) -> Self {
-        let ledger = Ledger::new(Box::new(map.clone()), directory.path().into()).unwrap();
+        let ledger =
+            Ledger::new(Box::new(map.clone()), directory.path().into(), |serial| serial != 20)
+                .unwrap();
         Self { ledger, map, directory }
     }
 
     /// Opens a scope. Its agent's serial is its own less the last digit.
-    fn open(&mut self, serial: u32, tables: &str, resume: bool) {
+    fn open(&mut self, serial: u32, tables: &str) {
         let id = ScopeId { serial, agent: serial / 10 * 10 };
-        self.ledger.open(id, rules(stack(&[tables]), &[]), resume);
+        self.ledger.open(id, rules(stack(&[tables]), &[]));
         self.revise(serial, tables, "");
     }
 
@@ -50,7 +53,7 @@ impl Rig {
 #[test]
 fn an_admission_is_for_one_scope_and_ends_with_it() {
     let mut rig = Rig::new(100);
-    [10, 20].into_iter().for_each(|serial| rig.open(serial, WEB, false));
+    [10, 20].into_iter().for_each(|serial| rig.open(serial, WEB));
     rig.claim(10, "a.test", "192.0.2.1", 9);
     assert!(rig.map.admits(10, "192.0.2.1:443") && !rig.map.admits(20, "192.0.2.1:443"));
     rig.ledger.close(10).unwrap();
@@ -60,7 +63,7 @@ fn an_admission_is_for_one_scope_and_ends_with_it() {
 #[test]
 fn each_name_of_an_address_keeps_its_own_ports_for_its_own_time() {
     let mut rig = Rig::new(100);
-    rig.open(10, "allow.connect = ['a.test:443', 'b.test:80']", false);
+    rig.open(10, "allow.connect = ['a.test:443', 'b.test:80']");
     rig.claim(10, "a.test", "192.0.2.1", 9);
     rig.claim(10, "a.test", "192.0.2.1", 3);
     rig.claim(10, "b.test", "192.0.2.1", 5);
@@ -75,7 +78,7 @@ fn each_name_of_an_address_keeps_its_own_ports_for_its_own_time() {
 #[test]
 fn new_rules_apply_to_earlier_answers() {
     let mut rig = Rig::new(100);
-    rig.open(10, WEB, false);
+    rig.open(10, WEB);
     rig.claim(10, "a.test", "192.0.2.1", 9);
     rig.claim(10, "b.test", "192.0.2.2", 9);
     rig.revise(10, "allow.connect = ['a.test:8000-8999']", "");
@@ -88,7 +91,7 @@ fn new_rules_apply_to_earlier_answers() {
 #[test]
 fn an_approved_address_expires_in_the_kernel_with_its_approval() {
     let mut rig = Rig::new(100);
-    rig.open(10, "ask.connect = ['a.test:443']", false);
+    rig.open(10, "ask.connect = ['a.test:443']");
     rig.claim(10, "a.test", "192.0.2.1", 9);
     let mut approved = rules(stack(&["ask.connect = ['a.test:443']"]), &["a.test:443"]);
     approved.approvals[0].expires = 4;
@@ -100,11 +103,7 @@ fn an_approved_address_expires_in_the_kernel_with_its_approval() {
 #[test]
 fn an_alias_can_deny_but_not_grant() {
     let mut rig = Rig::new(100);
-    rig.open(
-        10,
-        "allow.connect = ['a.test:443', 'cdn.test:80']\ndeny.connect = ['ads.test:*']",
-        false,
-    );
+    rig.open(10, "allow.connect = ['a.test:443', 'cdn.test:80']\ndeny.connect = ['ads.test:*']");
     for (alias, address) in [("cdn.test", "192.0.2.1"), ("ads.test", "192.0.2.2")] {
         let claim = Claim { name: alias.into(), address: ip(address), expires: 9, alias: true };
         rig.ledger.claim(10, vec![claim]).unwrap();
@@ -120,7 +119,7 @@ fn an_alias_can_deny_but_not_grant() {
 fn the_hosts_file_is_admitted_up_front_and_followed() {
     let tables = "allow.connect = ['*.test:443']\ndeny.connect = ['ads.com:*']";
     let mut rig = Rig::new(100);
-    rig.open(10, tables, false);
+    rig.open(10, tables);
     rig.revise(
         10,
         tables,
@@ -136,7 +135,7 @@ fn the_hosts_file_is_admitted_up_front_and_followed() {
 #[test]
 fn an_agent_at_its_bound_loses_its_oldest_and_no_other_agent_suffers() {
     let mut rig = Rig::new(usize::MAX);
-    [10, 11, 20].into_iter().for_each(|serial| rig.open(serial, WEB, false));
+    [10, 11, 20].into_iter().for_each(|serial| rig.open(serial, WEB));
     rig.claim(20, "a.test", "192.0.2.1", 9);
     rig.claim(10, "renewed.test", "192.0.2.1", 9);
     rig.claim(10, "old.test", "192.0.2.2", 99);
@@ -150,7 +149,7 @@ fn an_agent_at_its_bound_loses_its_oldest_and_no_other_agent_suffers() {
 #[test]
 fn in_a_full_map_the_largest_agent_makes_way() {
     let mut rig = Rig::new(10);
-    [10, 20].into_iter().for_each(|serial| rig.open(serial, WEB, false));
+    [10, 20].into_iter().for_each(|serial| rig.open(serial, WEB));
     rig.claim(20, "a.test", "192.0.2.1", 9);
     rig.flood(10, 50);
     rig.claim(20, "b.test", "192.0.2.2", 9);
@@ -161,7 +160,7 @@ fn in_a_full_map_the_largest_agent_makes_way() {
 #[test]
 fn an_answer_that_cannot_be_admitted_is_an_error() {
     let mut rig = Rig::new(0);
-    rig.open(10, WEB, false);
+    rig.open(10, WEB);
     let claim = Claim { name: "a.test".into(), address: ip("192.0.2.1"), expires: 9, alias: false };
     assert!(rig.ledger.claim(10, vec![claim]).is_err());
 }
@@ -169,7 +168,8 @@ fn an_answer_that_cannot_be_admitted_is_an_error() {
 #[test]
 fn the_next_controller_keeps_what_is_still_allowed_and_nothing_else() {
     let mut rig = Rig::new(100);
-    [10, 20].into_iter().for_each(|serial| rig.open(serial, WEB, false));
+    [10, 20, 30].into_iter().for_each(|serial| rig.open(serial, WEB));
+    rig.claim(30, "a.test", "192.0.2.1", 9);
     (0..500).for_each(|_| rig.claim(10, "a.test", "192.0.2.1", 9));
     rig.claim(10, "b.test", "192.0.2.2", 9);
     rig.claim(20, "a.test", "192.0.2.1", 9);
@@ -179,8 +179,8 @@ fn the_next_controller_keeps_what_is_still_allowed_and_nothing_else() {
     std::fs::write(&journal, text + r#"{"name":"torn"#).unwrap();
 
     let mut rig = Rig::over(rig.map, rig.directory);
-    rig.open(10, "allow.connect = ['a.test:443']", true);
-    rig.ledger.drop_inherited().unwrap();
+    rig.open(10, "allow.connect = ['a.test:443']");
+    rig.ledger.close(30).unwrap();
     assert!(rig.map.admits(10, "192.0.2.1:443"));
     assert_eq!((rig.map.len(), rig.directory.path().read_dir().unwrap().count()), (1, 1));
 }

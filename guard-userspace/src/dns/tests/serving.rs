@@ -93,7 +93,8 @@ impl Rig {
         };
         std::fs::write(&settings.resolv_conf, "nameserver 127.0.0.1\noptions timeout:30").unwrap();
         let resolver =
-            Resolver::new(runtime.handle().clone(), Box::new(map.clone()), settings).unwrap();
+            Resolver::new(runtime.handle().clone(), Box::new(map.clone()), settings, |_| false)
+                .unwrap();
         let stack = Arc::new(stack(&[tables]));
         let port = resolver.open(ID, stack.clone(), notes.clone(), 0).unwrap();
         resolver.bind(ID, stack, approvals).unwrap();
