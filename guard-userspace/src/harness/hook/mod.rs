@@ -14,6 +14,7 @@ mod feedback;
 mod install;
 mod notes;
 mod protocol;
+mod settings;
 mod subagent;
 
 use std::env;

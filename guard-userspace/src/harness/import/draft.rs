@@ -69,18 +69,11 @@ impl Draft {
         self.extends = match (any_program, writable) {
             (true, true) => vec!["workspace", base],
             (true, false) => vec!["read-only", base],
-            (false, _) => vec!["system", "secrets", base],
+            (false, true) => vec!["workspace-base", base],
+            (false, false) => vec!["read-only-base", base],
         };
         if !writable {
             self.rule(Tier::Deny, Key::Write, "${workspace}/**");
-        }
-        if !any_program {
-            self.rule(
-                Tier::Allow,
-                if writable { Key::Write } else { Key::Read },
-                "${workspace}/**",
-            );
-            self.rule(Tier::Deny, Key::Write, "${workspace}/.git/**");
         }
     }
 
