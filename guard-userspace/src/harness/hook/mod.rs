@@ -77,7 +77,3 @@ pub fn launch_env(program: &OsStr, home: &Path, path: &OsStr) -> Vec<(OsString, 
     }
     variables
 }
-
-fn own_denials() -> anyhow::Result<Vec<crate::events::Event>> {
-    anyhow::bail!("there is no controller")
-}

@@ -29,7 +29,7 @@ struct Call {
 pub fn respond(harness: Harness, directory: &Path, input: &str) -> io::Result<Option<Value>> {
     let call: Call = serde_json::from_str(input)?;
     // The hook stays installed when the harness is started without a guard.
-    let Ok(events) = super::own_denials() else { return Ok(None) };
+    let Ok(events) = crate::control::own_denials() else { return Ok(None) };
     let file = NoteFile::new(directory, call.agent_id.as_ref().unwrap_or(&call.session_id));
     let subagent = match (harness, &call.agent_id) {
         (Harness::Openclaw, _) => Subagent::of_session(&call.session_id).pop(),

@@ -92,7 +92,7 @@ pub fn exec(harness: Harness, directory: &Path, mut argv: Vec<OsString>) -> io::
     };
     // Outside a guard there is no scope to enter. Inside, the agent's policy holds regardless.
     if !chain.is_empty()
-        && let Err(error) = super::own_denials()
+        && let Err(error) = crate::control::own_denials()
     {
         if env::var_os("AGENT_GUARD_AGENT").is_some() {
             eprintln!("agent-guard: this command runs as the agent, not its subagent: {error:#}");

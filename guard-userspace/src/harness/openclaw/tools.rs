@@ -2,7 +2,8 @@
 
 use serde::Deserialize;
 
-use super::config::{Profile, Scope, Tools};
+use super::Scope;
+use super::config::{Profile, Tools};
 
 /// The tools that change files.
 pub const WRITE_TOOLS: [&str; 3] = ["write", "edit", "apply_patch"];
