@@ -5,7 +5,7 @@ use guard_common::report::{Reason, flag};
 use guard_common::table::{State, Table, tag};
 use guard_common::verdict::{Op, Right};
 
-use crate::case::{Case, Outcome, right};
+use crate::case::{Case, Outcome, manner, right};
 use crate::dns;
 use crate::feed::Feed;
 use crate::kernel::{Dentry, global, now, offset, read};
@@ -26,11 +26,14 @@ fn place_of_text(case: &Case, tag: u8) -> Place {
     state.map_or(Place::lost(Reason::Internal), Place::at)
 }
 
+/// A connect or a send to an address. Its steps are functions of their own, since the verifier
+/// allows a whole chain of calls only 512 bytes of stack.
 #[repr(C)]
 pub struct Dial {
-    pub sock: Sock,
-    pub endpoint: Endpoint,
-    pub slot: u32,
+    case: Case,
+    sock: Sock,
+    endpoint: Endpoint,
+    zero: u32,
 }
 
 /// What host name rules say about `endpoint`.
@@ -46,60 +49,104 @@ fn admission(subject: Subject, endpoint: Endpoint) -> Option<Admission> {
     None
 }
 
-#[inline(always)]
-fn dial(dial: &mut Dial) -> Option<Outcome> {
-    let subject = Subject::at(dial.slot)?;
-    let protocol = dial.sock.protocol()?;
-    let by_name = subject.dns_port() != 0;
-    if by_name && dial.endpoint.port == dns::PORT && matches!(protocol, IPPROTO_TCP | IPPROTO_UDP) {
-        // The cgroup programs send it to the controller instead.
-        return Some(Outcome::ALLOW);
+impl Dial {
+    #[inline(always)]
+    pub fn new(subject: Subject, sock: Sock, endpoint: Endpoint) -> Self {
+        let case = Case::new(subject, subject.binding(), Op::Connect, Reason::Internal);
+        Self { case, sock, endpoint, zero: 0 }
     }
-    let mut case = Case::new(subject, subject.binding(), Op::Connect, Reason::ReservedPort);
-    if dial.endpoint.is_unspecified() {
-        // The kernel takes this for the socket's own address, or else for loopback.
-        let local = dial.sock.local()?;
-        let own = dial.endpoint.is_v4() && local.is_v4() && !local.is_unspecified();
-        if !dial.endpoint.is_v4() && local.is_v4() {
-            dial.endpoint = Endpoint::v4(0, dial.endpoint.port);
-        }
-        dial.endpoint.address[3] =
-            if own { local.address[3] } else { dial.endpoint.loopback_word() };
-    }
-    case.text = &raw const dial.endpoint as u64;
-    case.text_length = Endpoint::KEY_BYTES as u8;
-    case.flags = flag::ADDRESS;
 
-    let loopback = dial.endpoint.is_loopback();
-    if loopback && lookup(&RESERVED_PORTS, &u16::from_be(dial.endpoint.port).into()).is_some() {
-        case.op = Op::Floor as u8;
-        return Some(case.decide());
+    #[inline(always)]
+    pub fn judge(&mut self) -> Outcome {
+        if weigh(self) == 0 {
+            return Outcome::ALLOW;
+        }
+        if self.case.reason == Reason::Policy as u8 {
+            settle_by_self(self);
+            settle_by_name(self);
+        }
+        self.case.decide()
     }
-    let place = place_of_text(&case, tag::ADDRESS);
-    if place.is_clear(CONNECT) && !by_name {
-        return Some(Outcome::ALLOW);
+
+    /// The kernel takes an address of zeros for the socket's own, or else for loopback.
+    #[inline(always)]
+    fn resolve_unspecified(&mut self) -> Option<()> {
+        let local = self.sock.local()?;
+        let own = self.endpoint.is_v4() && local.is_v4() && !local.is_unspecified();
+        if local.is_v4() {
+            self.endpoint = Endpoint::v4(0, self.endpoint.port);
+        }
+        self.endpoint.address[3] =
+            if own { local.address[3] } else { self.endpoint.loopback_word() };
+        Some(())
     }
-    case.consult(place, CONNECT);
-    if loopback
-        && case.ruling.settles & case.ruling.soft != 0
-        && listeners::is_own(subject, dial.sock, dial.endpoint) == Some(true)
-    {
-        case.ruling = case.ruling.settled_by(case.ruling.settles);
+
+    /// Takes the ruling from the table. Returns whether anything may object.
+    #[inline(always)]
+    fn weigh(&mut self) -> Option<bool> {
+        let (protocol, port) = (self.sock.protocol()?, self.endpoint.port);
+        let by_name = Subject::at(self.case.slot)?.dns_port() != 0;
+        if by_name && port == dns::PORT && matches!(protocol, IPPROTO_TCP | IPPROTO_UDP) {
+            // The cgroup programs send it to the controller instead.
+            return Some(false);
+        }
+        if self.endpoint.is_unspecified() {
+            self.resolve_unspecified()?;
+        }
+        let case = &mut self.case;
+        case.text = &raw const self.endpoint as u64;
+        case.text_length = Endpoint::KEY_BYTES as u8;
+        case.flags = flag::ADDRESS;
+        if self.endpoint.is_loopback()
+            && lookup(&RESERVED_PORTS, &u16::from_be(port).into()).is_some()
+        {
+            (case.op, case.reason) = (Op::Floor as u8, Reason::ReservedPort as u8);
+            return Some(true);
+        }
+        let place = place_of_text(case, tag::ADDRESS);
+        if place.is_clear(CONNECT) && !by_name {
+            return Some(false);
+        }
+        // Resolvers connect a UDP socket to port 0 or 65535 only to sort addresses by route.
+        if protocol == IPPROTO_UDP && matches!(port, 0 | u16::MAX) {
+            case.manner |= manner::QUIET;
+        }
+        case.consult(place, CONNECT);
+        Some(true)
     }
-    if by_name && let Some(admission) = admission(subject, dial.endpoint) {
-        case.ruling = case.ruling.settled_by(admission.allow);
-        case.ruling.ask = case.ruling.ask & !admission.approved | admission.ask;
-        case.ruling.deny |= admission.deny;
-    }
-    // Resolvers connect a UDP socket to port 0 or 65535 only to sort addresses by route.
-    let sorting = protocol == IPPROTO_UDP && matches!(dial.endpoint.port, 0 | u16::MAX);
-    Some(case.quiet_if(sorting).decide())
 }
 
 global! {
-    /// Returns an [`Outcome`].
-    guard_dial as pub fn judge_dial(state: &mut Dial) -> i64, or Outcome::EACCES.0, {
-        dial(state).unwrap_or(Outcome::EACCES).0
+    guard_weigh_dial as fn weigh(dial: &mut Dial) -> u32, or 1, {
+        u32::from(dial.weigh() != Some(false))
+    }
+}
+
+global! {
+    guard_settle_by_self as fn settle_by_self(dial: &mut Dial) -> u32, or 0, {
+        let ruling = dial.case.ruling;
+        if dial.endpoint.is_loopback()
+            && ruling.settles & ruling.soft != 0
+            && let Some(subject) = Subject::at(dial.case.slot)
+            && listeners::is_own(subject, dial.sock, dial.endpoint) == Some(true)
+        {
+            dial.case.ruling = ruling.settled_by(ruling.settles);
+        }
+        0
+    }
+}
+
+global! {
+    guard_settle_by_name as fn settle_by_name(dial: &mut Dial) -> u32, or 0, {
+        if let Some(subject) = Subject::at(dial.case.slot).filter(|it| it.dns_port() != 0)
+            && let Some(admission) = admission(subject, dial.endpoint)
+        {
+            let ruling = &mut dial.case.ruling;
+            *ruling = ruling.settled_by(admission.allow);
+            ruling.ask = ruling.ask & !admission.approved | admission.ask;
+            ruling.deny |= admission.deny;
+        }
+        0
     }
 }
 

@@ -34,8 +34,8 @@ pub fn constant(value: &'static u32) -> u64 {
 /// Hides what the compiler knows about `value`, so that it keeps a check that the verifier needs.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {
-    // SAFETY: the instruction sequence is empty.
-    unsafe { core::arch::asm!("/* {} */", inout(reg) value, options(nostack)) };
+    // SAFETY: the instruction changes nothing. An empty one would give the kernel bad line info.
+    unsafe { core::arch::asm!("{0} = {0}", inout(reg) value, options(nostack)) };
     value
 }
 

@@ -100,6 +100,7 @@ pub fn is_listening(sock: Sock) -> Option<bool> {
 #[repr(C)]
 struct Probe {
     key: ListenerKey,
+    sock: Sock,
     /// The connection is IPv4.
     v4: u64,
 }
@@ -107,9 +108,7 @@ struct Probe {
 #[inline(always)]
 fn is_live(probe: &Probe) -> Option<bool> {
     const V6_ONLY: u8 = 0x20;
-    let key = &probe.key;
-    // SAFETY: the entry stays allocated while this program runs.
-    let sock = Sock(unsafe { *LISTENERS.get_ptr(key)? });
+    let (key, sock) = (&probe.key, probe.sock);
     let local = sock.local()?;
     let (have, want) = (local.address, key.endpoint.address);
     Some(
@@ -119,8 +118,7 @@ fn is_live(probe: &Probe) -> Option<bool> {
             && (sock.protocol()? == IPPROTO_UDP) == (key.datagram != 0)
             && is_listening(sock)?
             && read::<u64>(sock.0 + offset!(sock_net))? == key.network
-            && Sock::of_socket(follow(sock.0 + offset!(sock_socket))?)?.0 == sock.0
-            && sock.scope()?.agent() == key.agent,
+            && Sock::of_socket(follow(sock.0 + offset!(sock_socket))?)?.0 == sock.0,
     )
 }
 
@@ -130,19 +128,25 @@ global! {
     }
 }
 
+#[inline(always)]
+fn has_listener(probe: &mut Probe) -> bool {
+    let Some(entry) = LISTENERS.get_ptr(&probe.key) else { return false };
+    // SAFETY: the entry stays allocated while this program runs.
+    probe.sock = Sock(unsafe { *entry });
+    live(probe) != 0
+}
+
 /// Whether what `from` sends to the loopback `endpoint` reaches the same agent.
 #[inline(always)]
 pub fn is_own(subject: Subject, from: Sock, endpoint: Endpoint) -> Option<bool> {
     let v4 = endpoint.is_v4();
-    let mut probe = Probe { key: ListenerKey::new(subject, from, endpoint)?, v4: v4.into() };
-    if live(&mut probe) != 0 {
-        return Some(true);
-    }
-    // The wildcard of its own family, and then that of IPv6, which also takes IPv4.
+    let key = ListenerKey::new(subject, from, endpoint)?;
+    let mut probe = Probe { key, sock: from, v4: v4.into() };
+    let mut found = has_listener(&mut probe);
+    // Then the wildcard of its own family, and that of IPv6, which also takes IPv4.
     probe.key.endpoint.address[3] = 0;
-    if live(&mut probe) != 0 {
-        return Some(true);
-    }
+    found = found || has_listener(&mut probe);
     probe.key.endpoint.address[2] = 0;
-    Some(v4 && live(&mut probe) != 0)
+    found = found || (v4 && has_listener(&mut probe));
+    Some(found && probe.sock.scope()?.agent() == subject.agent())
 }

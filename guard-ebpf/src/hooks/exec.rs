@@ -7,7 +7,7 @@ use super::file::require;
 use super::{guarded, hook, in_scope};
 use crate::case::{Case, Outcome, manner, right};
 use crate::command::{self, Exec};
-use crate::kernel::{Binprm, Dentry, File, Task, is_named, offset, read};
+use crate::kernel::{Binprm, Dentry, File, Task, global, is_named, offset, read};
 use crate::locate::locate;
 use crate::maps::{EXECS, LAUNCHING, lookup};
 use crate::scope::Subject;
@@ -49,6 +49,13 @@ fn note(bprm: Binprm, ruling: Ruling) -> Option<()> {
     EXECS.insert(task, exec, 0).ok()
 }
 
+global! {
+    /// Returns 0 if there is no room. `case.text` is the `linux_binprm`.
+    guard_note as fn note_exec(case: &mut Case) -> u32, or 0, {
+        u32::from(note(Binprm(case.text), case.ruling).is_some())
+    }
+}
+
 hook! {
     /// Runs for the file that was named, and again for each interpreter.
     fn bprm_check_security(arguments) {
@@ -59,8 +66,8 @@ hook! {
             let place = locate(binding, file, false);
             let mut case = Case::new(subject, binding, Op::Exec, Reason::Internal).on_file(file, false);
             case.manner = manner::ASK_LATER;
-            note(bprm, case.consult(place, right(Right::Exec)).ruling)?;
-            Some(case.decide())
+            case.text = bprm.0;
+            (note_exec(case.consult(place, right(Right::Exec))) != 0).then(|| case.decide())
         })
     }
 }

@@ -41,12 +41,18 @@ pub fn change(subject: Subject, file: Dentry) -> Outcome {
 
 #[inline(always)]
 fn on_name(name: u64, directory: bool, rights: u32) -> Outcome {
-    guarded(|subject| Some(require(subject, Dentry(name), directory, rights, 0)))
+    guarded(
+        #[inline(always)]
+        |subject| Some(require(subject, Dentry(name), directory, rights, 0)),
+    )
 }
 
 #[inline(always)]
 fn on_metadata(file: u64) -> Outcome {
-    guarded(|subject| Some(change(subject, Dentry(file))))
+    guarded(
+        #[inline(always)]
+        |subject| Some(change(subject, Dentry(file))),
+    )
 }
 
 #[inline(always)]
@@ -54,12 +60,15 @@ fn on_attributes(file: u64, attributes: u64) -> Outcome {
     const SIZE: u32 = 1 << 3;
     const FORCE: u32 = 1 << 9;
     const FILE: u32 = 1 << 13;
-    guarded(|subject| {
-        let valid = read::<u32>(attributes + offset!(iattr_valid))?;
-        // Truncating through a descriptor, and dropping setuid on a write, were judged at the open.
-        let judged = valid & FILE != 0 || valid & (FORCE | SIZE) == FORCE;
-        Some(if judged { Outcome::ALLOW } else { change(subject, Dentry(file)) })
-    })
+    guarded(
+        #[inline(always)]
+        |subject| {
+            let valid = read::<u32>(attributes + offset!(iattr_valid))?;
+            // Truncating through a descriptor, and dropping setuid on a write, were judged at the open.
+            let judged = valid & FILE != 0 || valid & (FORCE | SIZE) == FORCE;
+            Some(if judged { Outcome::ALLOW } else { change(subject, Dentry(file)) })
+        },
+    )
 }
 
 hook! {

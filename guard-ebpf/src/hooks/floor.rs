@@ -14,7 +14,10 @@ use crate::scope::{Standing, Subject};
 
 #[inline(always)]
 fn forbid(reason: Reason, detail: u32) -> Outcome {
-    guarded(|subject| Some(Case::floor(subject, reason, detail).refuse()))
+    guarded(
+        #[inline(always)]
+        |subject| Some(Case::floor(subject, reason, detail).refuse()),
+    )
 }
 
 #[inline(always)]
@@ -143,12 +146,15 @@ fn ioctl(arguments: &Arguments) -> Outcome {
         | SUBVOL_SETFLAGS => Reason::Policy,
         _ => return Outcome::ALLOW,
     };
-    guarded(|subject| {
-        Some(match reason {
-            Reason::Policy => change(subject, File(arguments.get(0)).load_dentry()?),
-            _ => Case::floor(subject, reason, 0).refuse(),
-        })
-    })
+    guarded(
+        #[inline(always)]
+        |subject| {
+            Some(match reason {
+                Reason::Policy => change(subject, File(arguments.get(0)).load_dentry()?),
+                _ => Case::floor(subject, reason, 0).refuse(),
+            })
+        },
+    )
 }
 
 hook! { fn file_ioctl(arguments) { ioctl(&arguments) } }
@@ -188,6 +194,14 @@ fn change_mounts(subject: Subject) -> Option<Outcome> {
     Some(Outcome::ALLOW)
 }
 
+#[inline(always)]
+fn on_mounts() -> Outcome {
+    guarded(
+        #[inline(always)]
+        |subject| change_mounts(subject),
+    )
+}
+
 hook! {
     fn sb_mount(arguments) {
         guarded(|subject| {
@@ -200,10 +214,10 @@ hook! {
     }
 }
 
-hook! { fn sb_umount(_) { guarded(change_mounts) } }
-hook! { fn sb_remount(_) { guarded(change_mounts) } }
-hook! { fn sb_pivotroot(_) { guarded(change_mounts) } }
-hook! { fn move_mount(_) { guarded(change_mounts) } }
+hook! { fn sb_umount(_) { on_mounts() } }
+hook! { fn sb_remount(_) { on_mounts() } }
+hook! { fn sb_pivotroot(_) { on_mounts() } }
+hook! { fn move_mount(_) { on_mounts() } }
 
 hook! {
     /// Stops an overlay in the new mount API before its set-up, which already deletes files.

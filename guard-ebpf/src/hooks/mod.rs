@@ -42,8 +42,9 @@ use hook;
 /// The verifier wants proof that the result is 0 or an errno.
 #[inline(always)]
 fn errno(outcome: Outcome) -> i32 {
-    let number = opaque(outcome.0.wrapping_neg() as u64) & 0xfff;
-    -(opaque(number) as i32)
+    const LOWEST: i64 = -0xfff;
+    let above_lowest = opaque((outcome.0 - LOWEST) as u64) & 0xfff;
+    opaque((opaque(above_lowest) as i64 + LOWEST) as u64) as i32
 }
 
 /// Judges the current task, if it is guarded. What can't be read is refused.
@@ -62,5 +63,8 @@ fn in_scope(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
 /// kernel calls while it finishes the exec of a process that has just been held.
 #[inline(always)]
 fn guarded(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
-    in_scope(|subject| if stop_if_woken(subject) { Some(Outcome::EPERM) } else { judge(subject) })
+    in_scope(
+        #[inline(always)]
+        |subject| if stop_if_woken(subject) { Some(Outcome::EPERM) } else { judge(subject) },
+    )
 }

@@ -5,7 +5,7 @@ use guard_common::report::Reason;
 use guard_common::verdict::Op;
 
 use super::{guarded, hook};
-use crate::address::{Dial, judge_dial, judge_unix};
+use crate::address::{Dial, judge_unix};
 use crate::case::{Case, Outcome};
 use crate::kernel::{offset, read};
 use crate::listeners::{
@@ -55,7 +55,7 @@ fn reach(
         family => family,
     };
     let Some(endpoint) = endpoint(family, address, length) else { return Some(EINVAL) };
-    Some(Outcome(judge_dial(&mut Dial { sock, endpoint, slot: subject.slot })))
+    Some(Dial::new(subject, sock, endpoint).judge())
 }
 
 hook! {
@@ -131,14 +131,17 @@ hook! {
 /// Notes a possible listener. Failing to only means that `self` won't cover it.
 #[inline(always)]
 fn note_listener(socket: u64, bound: impl FnOnce(Sock) -> Option<Endpoint>) -> Outcome {
-    guarded(|subject| {
-        if let Some(sock) = Sock::of_socket(socket)
-            && let Some(endpoint) = bound(sock)
-        {
-            listeners::note(subject, sock, endpoint);
-        }
-        Some(Outcome::ALLOW)
-    })
+    guarded(
+        #[inline(always)]
+        |subject| {
+            if let Some(sock) = Sock::of_socket(socket)
+                && let Some(endpoint) = bound(sock)
+            {
+                listeners::note(subject, sock, endpoint);
+            }
+            Some(Outcome::ALLOW)
+        },
+    )
 }
 
 hook! {
