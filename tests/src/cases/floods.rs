@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::fs;
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
-use std::process::Stdio;
+use std::process::{Child, Stdio};
 
 use crate::support::daemon::{AGENT_SOCKET, CONTROL_SOCKET, EVENT_LOG};
 use crate::support::*;
@@ -139,15 +139,12 @@ fn the_log_survives_a_torn_line_and_a_full_disk_and_rotates() {
     }
 }
 
-fn a_thousand_scopes_work_at_once() {
-    let _daemon = Daemon::own();
-    let scratch = Scratch::new();
-    let secret = scratch.write(".env", "");
-    let (wanted, limit) = (size("SCOPES", 1000), u64::from(guard_common::limits::MAX_SCOPES));
-    // Each subagent is denied once, says so, and lives until the end of its input.
+/// Starts subagents until there are `count` or one is refused. Each is denied once, and lives
+/// until the end of the agent's input. Returns how many started, and the last one's reply.
+fn start_subagents(agent: &Agent, count: u64) -> (Child, u64, String) {
     let script = format!(
-        "exec 3<&0
-         for n in $(seq {wanted}); do
+        "exec 3<&0; started=0
+         for n in $(seq {count}); do
              read -r reply < <(exec agent-guard run --subagent s$n -- \\
                  sh -c 'true 2>/dev/null <.env || echo denied; read line' 2>&1 <&3)
              [[ $reply == denied ]] || break
@@ -155,23 +152,38 @@ fn a_thousand_scopes_work_at_once() {
          done
          echo $started $reply; read -r line || true"
     );
-    let agent = Agent::new(&scratch).rules(NO_ENV);
     let mut run = agent.command(&["bash", "-c", &script]);
-    let mut run =
-        run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    run.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::null());
+    let mut run = run.spawn().unwrap();
     let line = BufReader::new(run.stdout.take().unwrap()).lines().next().unwrap().unwrap();
-    println!("{line}; the daemon has {} KiB", daemon_memory_kib());
+    let (started, reply) = line.split_once(' ').unwrap();
+    (run, started.parse().unwrap(), reply.into())
+}
 
-    // The agent itself takes a scope.
-    let expected = wanted.min(limit - 1);
-    assert!(line.starts_with(&format!("{expected} ")));
-    assert!(expected == wanted || line.contains(&limit.to_string()), "the refusal names no limit");
-    assert_eq!(agent.status().unwrap()["subagents"].as_array().unwrap().len() as u64, expected);
-    wait_until("an event from each subagent", || {
-        let events = agent.logged().into_iter().filter(|event| event.target == secret);
-        events.map(|event| event.subagent).collect::<HashSet<_>>().len() as u64 == expected
-    });
-    run.wait().unwrap();
+fn a_thousand_scopes_work_at_once() {
+    let _daemon = Daemon::own();
+    let scratch = Scratch::new();
+    let secret = scratch.write(".env", "");
+    let (wanted, limit) = (size("SCOPES", 1000), u64::from(guard_common::limits::MAX_SCOPES));
+    let (mut scopes, mut runs) = (0, Vec::new());
+    while scopes < wanted.min(limit) {
+        // The agent takes a scope too, and has a limit of its own.
+        let (agent, count) = (Agent::new(&scratch).rules(NO_ENV), (wanted - scopes - 1).min(999));
+        let (run, started, reply) = start_subagents(&agent, count);
+        runs.push(run);
+        scopes += 1 + started;
+        assert!(started == count || reply.contains(&limit.to_string()), "{scopes}: {reply}");
+        assert_eq!(agent.status().unwrap()["subagents"].as_array().unwrap().len() as u64, started);
+        wait_until("an event from each subagent", || {
+            let events = agent.logged().into_iter().filter(|event| event.target == secret);
+            events.map(|event| event.subagent).collect::<HashSet<_>>().len() as u64 == started
+        });
+    }
+    println!("with {scopes} scopes the daemon has {} KiB", daemon_memory_kib());
+    assert_eq!(scopes, wanted.min(limit));
+    for mut run in runs {
+        run.wait().unwrap();
+    }
     wait_until("the cgroups to go", || daemon::agent_cgroups().is_empty());
     assert_in_service(&scratch);
 }
