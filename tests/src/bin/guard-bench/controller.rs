@@ -1,0 +1,119 @@
+//! What the controller costs: starting a command, memory, and time when nothing happens.
+
+use std::fs;
+use std::io::Read;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+
+use crate::contenders::Daemon;
+use crate::tree::{Tree, WORKSPACE, succeed};
+
+const LAUNCHES: u32 = 30;
+const AGENTS: usize = 100;
+const QUIET: Duration = Duration::from_secs(20);
+
+/// How long the controller's thread has run.
+fn busy(daemon: u32) -> Result<Duration> {
+    let text = fs::read_to_string(format!("/proc/{daemon}/schedstat"))?;
+    Ok(Duration::from_nanos(text.split(' ').next().unwrap_or("").parse()?))
+}
+
+/// How long this process and its ended children have run.
+fn own_time() -> Duration {
+    let usage = |who| {
+        // SAFETY: the structure is plain integers, and the call only fills it.
+        let usage = unsafe {
+            let mut usage: libc::rusage = std::mem::zeroed();
+            libc::getrusage(who, &mut usage);
+            usage
+        };
+        [usage.ru_utime, usage.ru_stime]
+            .map(|it| Duration::new(it.tv_sec as u64, it.tv_usec as u32 * 1000))
+    };
+    [libc::RUSAGE_SELF, libc::RUSAGE_CHILDREN].into_iter().flat_map(usage).sum()
+}
+
+/// Prints the time that one launch keeps a CPU busy, the controller's part of it, and its length.
+pub fn time_launch(daemon: u32, command: &[String]) -> Result<()> {
+    let launch = || succeed(Command::new(&command[0]).args(&command[1..]));
+    launch()?;
+    let (start, own, served) = (Instant::now(), own_time(), busy(daemon)?);
+    (0..LAUNCHES).try_for_each(|_| launch())?;
+    let served = busy(daemon)? - served;
+    let figures =
+        [own_time() - own + served, served, start.elapsed()].map(|it| (it / LAUNCHES).as_nanos());
+    println!("{} {} {}", figures[0], figures[1], figures[2]);
+    Ok(())
+}
+
+fn launches(tree: &Tree, daemon: u32) -> Result<()> {
+    println!(
+        "\n| start | CPU time | times `true` | the controller's part | elapsed |\n|---|--:|--:|--:|--:|"
+    );
+    let mut bare = None;
+    for (outer, command) in [
+        ("", "/usr/bin/true"),
+        ("", "agent-guard run -- /usr/bin/true"),
+        ("agent-guard run --", "agent-guard run --subagent s -- /usr/bin/true"),
+    ] {
+        let mut timer = tree.command();
+        timer.args(outer.split_whitespace()).arg(std::env::current_exe()?);
+        timer.args(["launch", &daemon.to_string(), "--"]).args(command.split(' '));
+        let text = String::from_utf8(timer.stderr(Stdio::inherit()).output()?.stdout)?;
+        let figures: Vec<f64> = text.split_whitespace().flat_map(str::parse).collect();
+        let [cpu, served, elapsed] = figures.try_into().ok().context("the launch failed")?;
+        let times = cpu / *bare.get_or_insert(cpu);
+        let [cpu, served, elapsed] = [cpu, served, elapsed].map(|it| it / 1e6);
+        println!("| `{command}` | {cpu:.2}M | {times:.1} | {served:.2}M | {elapsed:.2}M |");
+    }
+    Ok(())
+}
+
+/// An agent with a workspace, and so a table, of its own. It ends when its input does.
+fn start_agent(tree: &Tree, number: usize) -> Result<Child> {
+    let workspace = format!("{WORKSPACE}/agents/{number}");
+    fs::create_dir_all(&workspace)?;
+    let mut run = tree.command();
+    run.args([
+        "agent-guard",
+        "run",
+        "--workspace",
+        &workspace,
+        "--",
+        "sh",
+        "-c",
+        "echo; read line",
+    ]);
+    let mut agent = run.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
+    agent.stdout.take().context("no pipe")?.read_exact(&mut [0])?;
+    Ok(agent)
+}
+
+fn at_rest(tree: &Tree, daemon: u32) -> Result<()> {
+    let before = busy(daemon)?;
+    let agents = (0..AGENTS).map(|number| start_agent(tree, number)).collect::<Result<Vec<_>>>()?;
+    let started = busy(daemon)?;
+    std::thread::sleep(QUIET);
+    let share = (busy(daemon)? - started).div_duration_f64(QUIET);
+    let status = fs::read_to_string(format!("/proc/{daemon}/status"))?;
+    let resident =
+        status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
+    let each = (started - before).as_secs_f64() * 1e3 / AGENTS as f64;
+    println!("\nThe first run in a workspace costs the controller {each:.1}M.");
+    println!(
+        "With {AGENTS} quiet agents it has {} resident and is {:.4}% busy.",
+        resident.trim(),
+        100.0 * share
+    );
+    agents.into_iter().try_for_each(|mut agent| Ok(agent.wait().map(drop)?))
+}
+
+pub fn report(tree: &Tree, daemon: &Daemon, quick: bool) -> Result<()> {
+    launches(tree, daemon.0.id())?;
+    if quick {
+        return Ok(());
+    }
+    at_rest(tree, daemon.0.id())
+}
