@@ -8,10 +8,10 @@ use guard_common::verdict::{Op, Right};
 use crate::case::{Case, Outcome, manner, right};
 use crate::dns;
 use crate::feed::Feed;
-use crate::kernel::{Dentry, global, now, offset, read};
-use crate::listeners::{self, IPPROTO_TCP, IPPROTO_UDP, Sock};
+use crate::kernel::{Dentry, IPPROTO_TCP, IPPROTO_UDP, Sock, global, now, offset, read};
+use crate::listeners;
 use crate::maps::{ADMISSIONS, BoundTable, RESERVED_PORTS, lookup};
-use crate::scope::Subject;
+use crate::scope::{Standing, Subject};
 use crate::walk::{Landmark, Place, Walk};
 
 const CONNECT: u32 = right(Right::Connect);
@@ -182,7 +182,7 @@ pub fn judge_unix(subject: Subject, peer: Sock) -> Option<Outcome> {
     if read::<u64>(peer.0 + offset!(unix_address))? == 0 {
         return Some(Outcome::ALLOW);
     }
-    let owner = peer.scope();
+    let owner = Standing::of_socket(peer).guarded();
     if owner.is_some_and(|owner| subject.contains(owner)) {
         return Some(Outcome::ALLOW);
     }

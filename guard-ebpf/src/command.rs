@@ -6,7 +6,7 @@ use guard_common::table::{State, Table, tag};
 use guard_common::verdict::{Layers, Op, Right, Ruling, Verdict};
 
 use crate::case::{Case, Outcome};
-use crate::decide::enforcing;
+use crate::decide::{enforcing, is_exempt};
 use crate::feed::Feed;
 use crate::kernel::{Binprm, Dentry, Task, current_pid, global, signal};
 use crate::maps::{BoundTable, CONTROL, EXECS, HELD, lookup, word};
@@ -138,7 +138,7 @@ pub fn judge(subject: Subject, bprm: Binprm) {
     case.text = bprm.0;
     case.flags = flag::COMMAND;
     weigh_command(&mut case);
-    if case.ruling.objectors() == 0 {
+    if case.ruling.objectors() == 0 || is_exempt() {
         return;
     }
     if case.ruling.verdict(enforcing(subject, case.binding)).0 == Verdict::Ask {

@@ -57,7 +57,7 @@ fn is_granted(case: &mut Case, subject: Subject) -> bool {
         return true;
     }
     // Of two racing users, only one removes the entry.
-    if GRANTS.remove(&key).is_err() {
+    if GRANTS.remove(key).is_err() {
         return false;
     }
     case.flags |= flag::GRANT_USED;

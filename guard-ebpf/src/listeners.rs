@@ -5,53 +5,9 @@
 
 use guard_common::maps::Endpoint;
 
-use crate::kernel::{follow, global, offset, read};
+use crate::kernel::{IPPROTO_UDP, Sock, follow, global, offset, read};
 use crate::maps::LISTENERS;
 use crate::scope::{Standing, Subject};
-
-pub const AF_INET: u16 = 2;
-pub const AF_INET6: u16 = 10;
-pub const IPPROTO_TCP: u16 = 6;
-pub const IPPROTO_UDP: u16 = 17;
-pub const IPPROTO_MPTCP: u16 = 262;
-
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Sock(pub u64);
-
-impl Sock {
-    /// The `struct sock` of a `struct socket`.
-    #[inline(always)]
-    pub fn of_socket(socket: u64) -> Option<Self> {
-        follow(socket + offset!(socket_sock)).map(Self)
-    }
-
-    #[inline(always)]
-    pub fn family(self) -> Option<u16> {
-        read(self.0 + offset!(sock_family))
-    }
-
-    #[inline(always)]
-    pub fn protocol(self) -> Option<u16> {
-        read(self.0 + offset!(sock_protocol))
-    }
-
-    /// The scope in which the socket was made.
-    #[inline(always)]
-    pub fn scope(self) -> Option<Subject> {
-        Standing::of_cgroup(follow(self.0 + offset!(sock_cgroup))?).guarded()
-    }
-
-    #[inline(always)]
-    pub fn local(self) -> Option<Endpoint> {
-        let port = read::<u16>(self.0 + offset!(sock_port))?.to_be();
-        match self.family()? {
-            AF_INET => Some(Endpoint::v4(read(self.0 + offset!(sock_address4))?, port)),
-            AF_INET6 => Some(Endpoint::v6(read(self.0 + offset!(sock_address6))?, port)),
-            _ => None,
-        }
-    }
-}
 
 /// An address of the wildcard kind is all zeros, IPv4-mapped for an IPv4 socket.
 #[repr(C)]
@@ -148,5 +104,5 @@ pub fn is_own(subject: Subject, from: Sock, endpoint: Endpoint) -> Option<bool> 
     found = found || has_listener(&mut probe);
     probe.key.endpoint.address[2] = 0;
     found = found || (v4 && has_listener(&mut probe));
-    Some(found && probe.sock.scope()?.agent() == subject.agent())
+    Some(found && Standing::of_socket(probe.sock).guarded()?.agent() == subject.agent())
 }

@@ -4,7 +4,7 @@ use aya_ebpf::helpers::generated::bpf_get_current_cgroup_id;
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
 use guard_common::maps::{Binding, Bucket, Scope};
 
-use crate::kernel::{Task, follow, global, offset, opaque, read, repeat};
+use crate::kernel::{Sock, Task, follow, global, offset, opaque, read, repeat};
 use crate::maps::{CONTROL, INDEX, SCOPES, Word, word};
 
 /// What a search gives if it couldn't read the hierarchy. No slot has this number.
@@ -52,8 +52,14 @@ impl Standing {
         task.cgroup().map_or(Self::Unknown, Self::of_cgroup)
     }
 
+    /// That of the cgroup in which the socket was made.
     #[inline(always)]
-    pub fn of_cgroup(cgroup: u64) -> Self {
+    pub fn of_socket(sock: Sock) -> Self {
+        sock.cgroup().map_or(Self::Unknown, Self::of_cgroup)
+    }
+
+    #[inline(always)]
+    fn of_cgroup(cgroup: u64) -> Self {
         match search(&mut Search { cgroup, slot: UNREADABLE.into() }) {
             0 => Self::Unguarded,
             slot => Subject::at(slot).map_or(Self::Unknown, Self::Guarded),

@@ -195,6 +195,7 @@ fn change_mounts(subject: Subject) -> Option<Outcome> {
 }
 
 #[inline(always)]
+#[expect(clippy::redundant_closure, reason = "a function item would be called through a shim")]
 fn on_mounts() -> Outcome {
     guarded(
         #[inline(always)]

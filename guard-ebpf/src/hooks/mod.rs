@@ -48,6 +48,9 @@ fn errno(outcome: Outcome) -> i32 {
 }
 
 /// Judges the current task, if it is guarded. What can't be read is refused.
+///
+/// A closure that several programs share must be `#[inline(always)]`: as a function of its own it
+/// has a parameter without a name, and the kernel refuses such BTF.
 #[inline(always)]
 fn in_scope(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
     match Standing::current() {

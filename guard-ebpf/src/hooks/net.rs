@@ -7,10 +7,10 @@ use guard_common::verdict::Op;
 use super::{guarded, hook};
 use crate::address::{Dial, judge_unix};
 use crate::case::{Case, Outcome};
-use crate::kernel::{offset, read};
-use crate::listeners::{
-    self, AF_INET, AF_INET6, IPPROTO_MPTCP, IPPROTO_TCP, IPPROTO_UDP, Sock, is_listening,
+use crate::kernel::{
+    AF_INET, AF_INET6, IPPROTO_MPTCP, IPPROTO_TCP, IPPROTO_UDP, Message, Sock, offset, read,
 };
+use crate::listeners::{self, is_listening};
 use crate::scope::Subject;
 
 const AF_UNSPEC: u16 = 0;
@@ -98,7 +98,7 @@ hook! {
 hook! {
     fn socket_sendmsg(arguments) {
         const MSG_FASTOPEN: u32 = 0x2000_0000;
-        let message = crate::kernel::Message(arguments.get(1));
+        let message = Message(arguments.get(1));
         // A send on a connected socket names nobody, and costs no more than this.
         if !message.load_has_name() {
             Outcome::ALLOW

@@ -45,7 +45,8 @@ pub fn new_agent(
     if let Some(warning) = context.warning() {
         crate::text::warn(&warning);
     }
-    let file = (!policy::is_name(policy)).then(|| std::path::absolute(policy)).transpose()?;
+    // The real path, since the agent may be able to change a symlink on the way to it.
+    let file = Path::new(policy).canonicalize().ok().filter(|_| !policy::is_name(policy));
     let policy = choose_policy(policy, || Ok(context.clone()))?;
     let program = std::env::current_exe().ok();
     Ok(NewAgent { id, policy, file, context, user: None, audit: false, program, events: None })

@@ -146,3 +146,34 @@ pub fn load() -> anyhow::Result<(Vec<Record>, Vec<anyhow::Error>)> {
     records.sort_by_key(|record| record.serial);
     Ok((records, errors))
 }
+
+#[cfg(test)]
+mod tests {
+    use guard_common::verdict::{Op, Verdict};
+
+    use super::*;
+    use crate::policy::{Stack, Target, compile};
+
+    /// As the first release wrote them. Every later build must carry on from these.
+    const VERSION_1: &str = include_str!("fixtures/records-v1.jsonl");
+
+    #[test]
+    fn records_of_version_1_open_whole() {
+        let parse = |line: &str| Record::parse(line.as_bytes()).unwrap();
+        let records: Vec<Record> = VERSION_1.lines().map(parse).collect();
+        assert_eq!(records[0].agent().unwrap().user.uid, 1000);
+        assert_eq!((records[1].parent(), records[1].kind()), (Some(26), Some("explore")));
+
+        let policy = &records[0].layer.as_ref().unwrap().policy;
+        let secret = Target::Path { names: vec!["/home/dev/app/.env".into()], directory: false };
+        let decision = policy.decide(Op::Read, &secret);
+        assert_eq!((decision.verdict, decision.rule.unwrap().line), (Some(Verdict::Deny), 10));
+        compile(&Stack::of((**policy).clone()), &[]).unwrap();
+    }
+
+    #[test]
+    fn a_record_of_a_later_version_is_refused() {
+        let error = Record::parse(br#"{"version":2,"scope":{}}"#).unwrap_err();
+        assert_eq!(error.to_string(), "it is of format 2, and this build reads 1");
+    }
+}

@@ -1,0 +1,137 @@
+//! Files, their names and their filesystems.
+
+use guard_common::offsets::ABSENT;
+
+use super::{UserNamespace, follow, load, load_pointer, offset, read};
+
+pub const S_IFMT: u16 = 0o170_000;
+pub const S_IFIFO: u16 = 0o010_000;
+pub const S_IFCHR: u16 = 0o020_000;
+pub const S_IFDIR: u16 = 0o040_000;
+pub const S_IFBLK: u16 = 0o060_000;
+pub const S_IFREG: u16 = 0o100_000;
+
+#[derive(Clone, Copy)]
+pub struct File(pub u64);
+
+impl File {
+    #[inline(always)]
+    pub fn load_dentry(self) -> Option<Dentry> {
+        load_pointer(self.0 + offset!(file_dentry)).map(Dentry)
+    }
+
+    #[inline(always)]
+    pub fn load_mode(self) -> u32 {
+        load(self.0 + offset!(file_mode))
+    }
+
+    #[inline(always)]
+    pub fn load_flags(self) -> u32 {
+        load(self.0 + offset!(file_flags))
+    }
+
+    /// The `S_IFMT` bits.
+    #[inline(always)]
+    pub fn load_kind(self) -> Option<u16> {
+        let inode = load_pointer(self.0 + offset!(file_inode))?;
+        Some(load::<u16>(inode + offset!(inode_mode)) & S_IFMT)
+    }
+
+    #[inline(always)]
+    pub fn dentry(self) -> Option<Dentry> {
+        follow(self.0 + offset!(file_dentry)).map(Dentry)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Dentry(pub u64);
+
+impl Dentry {
+    pub const NONE: Self = Self(0);
+
+    #[inline(always)]
+    pub fn load_parent(self) -> Option<Self> {
+        load_pointer(self.0 + offset!(dentry_parent)).map(Self)
+    }
+
+    #[inline(always)]
+    pub fn load_inode(self) -> Option<u64> {
+        load_pointer(self.0 + offset!(dentry_inode))
+    }
+
+    #[inline(always)]
+    pub fn load_is_directory(self) -> bool {
+        self.load_inode()
+            .is_some_and(|inode| load::<u16>(inode + offset!(inode_mode)) & S_IFMT == S_IFDIR)
+    }
+
+    /// The name's first byte. Names under 32 bytes always lie in the dentry itself.
+    #[inline(always)]
+    pub fn load_initial(self) -> Option<u8> {
+        (load::<u32>(self.0 + offset!(dentry_name_length)) < 32)
+            .then(|| load(self.0 + offset!(dentry_inline_name)))
+    }
+
+    #[inline(always)]
+    pub fn parent(self) -> Option<Self> {
+        follow(self.0 + offset!(dentry_parent)).map(Self)
+    }
+
+    /// The address of the name, which ends in NUL.
+    #[inline(always)]
+    pub fn name(self) -> Option<u64> {
+        follow(self.0 + offset!(dentry_name))
+    }
+
+    #[inline(always)]
+    pub fn super_block(self) -> Option<SuperBlock> {
+        follow(self.0 + offset!(dentry_super_block)).map(SuperBlock)
+    }
+
+    #[inline(always)]
+    pub fn folds_case(self) -> Option<bool> {
+        const S_CASEFOLD: u32 = 1 << 15;
+        let inode = follow(self.0 + offset!(dentry_inode))?;
+        Some(read::<u32>(inode + offset!(inode_flags))? & S_CASEFOLD != 0)
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct SuperBlock(pub u64);
+
+impl SuperBlock {
+    #[inline(always)]
+    pub fn device(self) -> Option<u32> {
+        read(self.0 + offset!(sb_device))
+    }
+
+    #[inline(always)]
+    pub fn magic(self) -> Option<u32> {
+        read(self.0 + offset!(sb_magic))
+    }
+
+    #[inline(always)]
+    pub fn root(self) -> Option<Dentry> {
+        follow(self.0 + offset!(sb_root)).map(Dentry)
+    }
+
+    /// Whether only the kernel mounts it, as with the tmpfs behind memfds.
+    #[inline(always)]
+    pub fn is_internal(self) -> Option<bool> {
+        const SB_KERNMOUNT: u32 = 1 << 22;
+        Some(read::<u32>(self.0 + offset!(sb_flags))? & SB_KERNMOUNT != 0)
+    }
+
+    #[inline(always)]
+    pub fn owner(self) -> Option<UserNamespace> {
+        follow(self.0 + offset!(sb_namespace)).map(UserNamespace)
+    }
+
+    /// Whether its directories can be set to ignore case.
+    #[inline(always)]
+    pub fn may_fold_case(self) -> Option<bool> {
+        let offset = offset!(sb_encoding);
+        Some(offset != u64::from(ABSENT) && read::<u64>(self.0 + offset)? != 0)
+    }
+}

@@ -1,0 +1,181 @@
+//! Tasks, their credentials and their execs.
+
+use aya_ebpf::helpers::generated as helper;
+
+use super::{Dentry, File, S_IFIFO, S_IFMT, follow, load_pointer, offset, read};
+
+#[derive(Clone, Copy)]
+pub struct UserNamespace(pub u64);
+
+impl UserNamespace {
+    #[inline(always)]
+    pub fn is_initial(self) -> Option<bool> {
+        Some(read::<u32>(self.0 + offset!(user_namespace_level))? == 0)
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Cred(pub u64);
+
+impl Cred {
+    #[inline(always)]
+    pub fn namespace(self) -> Option<UserNamespace> {
+        follow(self.0 + offset!(cred_namespace)).map(UserNamespace)
+    }
+
+    #[inline(always)]
+    pub fn effective_capabilities(self) -> Option<u64> {
+        read(self.0 + offset!(cred_effective))
+    }
+
+    /// Whether these credentials have an id or a capability that `old` lacks.
+    #[inline(always)]
+    pub fn exceeds(self, old: Self) -> Option<bool> {
+        let gains = |effective: u64, real: u64| {
+            let id = read::<u32>(self.0 + effective)?;
+            Some(id != read::<u32>(old.0 + effective)? && id != read::<u32>(old.0 + real)?)
+        };
+        let permitted = |cred: Self| read::<u64>(cred.0 + offset!(cred_permitted));
+        Some(
+            gains(offset!(cred_euid), offset!(cred_uid))?
+                || gains(offset!(cred_egid), offset!(cred_gid))?
+                // Capabilities in a namespace of one's own are no gain on the machine.
+                || (permitted(self)? & !permitted(old)? != 0 && self.namespace()?.is_initial()?),
+        )
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct Task(pub u64);
+
+impl Task {
+    #[inline(always)]
+    pub fn current() -> Self {
+        // SAFETY: the helper has no preconditions.
+        Self(unsafe { helper::bpf_get_current_task() })
+    }
+
+    #[inline(always)]
+    pub fn thread_id(self) -> Option<u32> {
+        read(self.0 + offset!(task_pid))
+    }
+
+    #[inline(always)]
+    pub fn pid(self) -> Option<u32> {
+        read(self.0 + offset!(task_tgid))
+    }
+
+    /// The pid as the process itself sees it.
+    #[inline(always)]
+    pub fn namespaced_pid(self) -> Option<u32> {
+        const UPID_SIZE: u64 = 16;
+        let pid = follow(follow(self.0 + offset!(task_leader))? + offset!(task_pids))?;
+        let level = read::<u32>(pid + offset!(pid_level))?;
+        read(pid + offset!(pid_numbers) + UPID_SIZE * u64::from(level))
+    }
+
+    /// The address of its cgroup in the unified hierarchy.
+    #[inline(always)]
+    pub fn cgroup(self) -> Option<u64> {
+        follow(follow(self.0 + offset!(task_cgroups))? + offset!(css_set_cgroup))
+    }
+
+    /// The credentials with which it acts now.
+    #[inline(always)]
+    pub fn cred(self) -> Option<Cred> {
+        follow(self.0 + offset!(task_cred)).map(Cred)
+    }
+
+    #[inline(always)]
+    pub fn real_cred(self) -> Option<Cred> {
+        follow(self.0 + offset!(task_real_cred)).map(Cred)
+    }
+
+    #[inline(always)]
+    pub fn is_dumping_core(self) -> Option<bool> {
+        const PF_DUMPCORE: u32 = 0x200;
+        Some(read::<u32>(self.0 + offset!(task_flags))? & PF_DUMPCORE != 0)
+    }
+
+    /// Whether it has been through exit(2), as every task has that ever ran.
+    #[inline(always)]
+    pub fn has_run(self) -> Option<bool> {
+        const PF_EXITING: u32 = 4;
+        Some(read::<u32>(self.0 + offset!(task_flags))? & PF_EXITING != 0)
+    }
+
+    #[inline(always)]
+    pub fn is_traced(self) -> Option<bool> {
+        Some(read::<u32>(self.0 + offset!(task_ptrace))? != 0)
+    }
+
+    #[inline(always)]
+    pub fn program(self) -> Option<Dentry> {
+        File(follow(follow(self.0 + offset!(task_mm))? + offset!(mm_exe))?).dentry()
+    }
+
+    #[inline(always)]
+    pub fn reads_from_pipe(self) -> Option<bool> {
+        let table = follow(follow(self.0 + offset!(task_files))? + offset!(files_table))?;
+        let input = read::<u64>(follow(table + offset!(fdtable_files))?)?;
+        if input == 0 {
+            return Some(false);
+        }
+        let inode = follow(input + offset!(file_inode))?;
+        Some(read::<u16>(inode + offset!(inode_mode))? & S_IFMT == S_IFIFO)
+    }
+
+    /// The inode number of its mount namespace, and that namespace's owner.
+    #[inline(always)]
+    pub fn mount_namespace(self) -> Option<(u32, UserNamespace)> {
+        let mounts = follow(follow(self.0 + offset!(task_namespaces))? + offset!(nsproxy_mounts))?;
+        let owner = follow(mounts + offset!(mount_namespace_owner))?;
+        Some((read(mounts + offset!(mount_namespace_number))?, UserNamespace(owner)))
+    }
+}
+
+/// An execve(2) in progress.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Binprm(pub u64);
+
+impl Binprm {
+    /// The file being started: a script first, then its interpreter.
+    #[inline(always)]
+    pub fn load_file(self) -> Option<File> {
+        load_pointer(self.0 + offset!(bprm_file)).map(File)
+    }
+
+    #[inline(always)]
+    pub fn file(self) -> Option<File> {
+        follow(self.0 + offset!(bprm_file)).map(File)
+    }
+
+    /// The address of the path that the caller gave.
+    #[inline(always)]
+    pub fn filename(self) -> Option<u64> {
+        follow(self.0 + offset!(bprm_filename))
+    }
+
+    /// The address of the interpreter's path; the same as `filename` while there is none.
+    #[inline(always)]
+    pub fn interpreter(self) -> Option<u64> {
+        follow(self.0 + offset!(bprm_interp))
+    }
+
+    #[inline(always)]
+    pub fn argc(self) -> Option<u32> {
+        read(self.0 + offset!(bprm_argc))
+    }
+
+    /// The user address of `argv[0]`. Readable only once the new memory is in place.
+    #[inline(always)]
+    pub fn arguments(self) -> Option<u64> {
+        follow(self.0 + offset!(bprm_stack))
+    }
+
+    #[inline(always)]
+    pub fn cred(self) -> Option<Cred> {
+        follow(self.0 + offset!(bprm_cred)).map(Cred)
+    }
+}
