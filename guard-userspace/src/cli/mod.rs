@@ -90,18 +90,30 @@ impl Command {
     }
 }
 
+/// `run` by itself. Harnesses start it for every command, so it doesn't build the other parsers.
+#[derive(Parser)]
+#[command(bin_name = "agent-guard run", about = "Run a command under a policy", long_about = None)]
+struct Run {
+    #[command(flatten)]
+    args: run::Args,
+}
+
 pub fn main() -> ExitCode {
-    // Every other status of `run` is its command's.
-    let is_run = std::env::args_os().nth(1).is_some_and(|word| word == "run");
-    let cli = match Cli::try_parse() {
-        Err(error) if is_run && error.use_stderr() => {
-            let _ = error.print();
-            return run::FAILED.into();
+    let words = || std::env::args_os().skip(1);
+    let (command, failure) = if words().next().is_some_and(|word| word == "run") {
+        // Every other status of `run` is its command's.
+        match Run::try_parse_from(words()) {
+            Ok(Run { args }) => (Command::Run(args), run::FAILED.into()),
+            Err(error) => {
+                let _ = error.print();
+                return if error.use_stderr() { run::FAILED.into() } else { ExitCode::SUCCESS };
+            }
         }
-        cli => cli.unwrap_or_else(|error| error.exit()),
+    } else {
+        (Cli::parse().command, ExitCode::FAILURE)
     };
-    cli.command.run().unwrap_or_else(|error| {
+    command.run().unwrap_or_else(|error| {
         crate::text::warn(&format!("{error:#}"));
-        if is_run { run::FAILED.into() } else { ExitCode::FAILURE }
+        failure
     })
 }

@@ -4,6 +4,7 @@ use std::ffi::CString;
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
+use std::os::fd::IntoRawFd;
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 use std::process::{Command, Stdio};
@@ -45,7 +46,10 @@ fn c_path(path: impl Into<PathBuf>) -> Result<CString> {
 }
 
 fn open(path: &CString) -> Result<()> {
-    Ok(rustix::fs::open(path, OFlags::RDONLY, Mode::empty()).map(drop)?)
+    let fd = rustix::fs::open(path, OFlags::RDONLY, Mode::empty())?.into_raw_fd();
+    // SAFETY: the descriptor is ours. Dropping it would add a check by fcntl(2) in this profile.
+    unsafe { libc::close(fd) };
+    Ok(())
 }
 
 fn file_calls() -> Result<()> {
