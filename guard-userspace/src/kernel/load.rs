@@ -1,12 +1,12 @@
 //! Loads the eBPF object and attaches its programs.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader};
+use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use anyhow::{Context, bail};
 use aya::programs::links::FdLink;
-use aya::programs::{CgroupAttachMode, CgroupSockAddr, Lsm, ProgramError};
+use aya::programs::{CgroupAttachMode, CgroupSockAddr, Lsm};
 use aya::{Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
 use guard_common::maps::PINNED;
 use guard_common::offsets::Offsets;
@@ -37,22 +37,18 @@ fn rename_lock() -> anyhow::Result<u64> {
     bail!("/proc/kallsyms has no rename_lock: the kernel needs CONFIG_KALLSYMS_ALL")
 }
 
-fn explain(error: ProgramError) -> anyhow::Error {
-    match &error {
-        ProgramError::LoadError { io_error, .. }
-            if io_error.raw_os_error() == Some(libc::EPERM) =>
-        {
-            anyhow::Error::new(support::loads_refused())
-        }
-        _ => error.into(),
-    }
+/// Root gets EPERM only where the machine forbids this altogether.
+fn explain(error: impl Into<anyhow::Error>) -> anyhow::Error {
+    let error = error.into();
+    let errno = error.chain().find_map(|cause| cause.downcast_ref::<io::Error>()?.raw_os_error());
+    if errno == Some(libc::EPERM) { support::loads_refused().into() } else { error }
 }
 
 fn attach_hook(object: &mut Ebpf, hook: &Hook, btf: &aya::Btf) -> anyhow::Result<FdLink> {
     let program = object.program_mut(hook.program).context("it isn't in the object")?;
     let program: &mut Lsm = program.try_into()?;
     program.load(hook.name, btf).map_err(explain)?;
-    let link = program.attach()?;
+    let link = program.attach().map_err(explain)?;
     Ok(program.take_link(link)?.into())
 }
 
@@ -84,7 +80,7 @@ pub fn attach(cgroup_root: &Path, debug: bool) -> anyhow::Result<(Ebpf, Vec<(Str
     for name in PINNED {
         loader.map_pin_path(name, pins::map(name));
     }
-    let mut object = loader.load(OBJECT).context("creating the guard's maps")?;
+    let mut object = loader.load(OBJECT).map_err(explain).context("creating the guard's maps")?;
 
     let mut links = Vec::new();
     for hook in &hooks {

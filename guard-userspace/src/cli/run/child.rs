@@ -5,7 +5,8 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::Context;
-use rustix::process::{Gid, Pid, Signal, Uid, WaitOptions, kill_process, waitpid};
+use rustix::process::{Gid, Pid, Signal, Uid, WaitOptions, getpgrp, getpid, kill_process, waitpid};
+use rustix::termios::tcgetpgrp;
 use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::FAILED;
@@ -80,14 +81,26 @@ impl Child {
         }
     }
 
+    /// Whether the child stopped itself, as a full-screen program does on Ctrl-Z, rather than
+    /// being held for an answer at the end of its exec.
+    fn is_suspended(&self, signal: i32) -> bool {
+        let call = std::fs::read_to_string(format!("/proc/{}/syscall", self.pid()));
+        let number = call.ok().and_then(|call| call.split(' ').next()?.parse().ok());
+        signal == libc::SIGTSTP || matches!(number, Some(libc::SYS_kill | libc::SYS_tgkill))
+    }
+
     /// Its status as a shell reports it, if it has ended.
     pub fn status(&self) -> io::Result<Option<u8>> {
-        let Some((_, status)) = waitpid(Some(self.pid), WaitOptions::NOHANG)? else {
-            return Ok(None);
-        };
-        Ok(status
-            .exit_status()
-            .or(status.terminating_signal().map(|it| 128 + it))
-            .map(|it| it as u8))
+        let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
+        let Some((_, status)) = waitpid(Some(self.pid), options)? else { return Ok(None) };
+        // The floor keeps its signal from this process, which is the one that the shell watches.
+        if status.stopping_signal().is_some_and(|signal| self.is_suspended(signal))
+            && tcgetpgrp(io::stdin()) == Ok(getpgrp())
+        {
+            kill_process(getpid(), Signal::TSTP)?;
+            self.signal(libc::SIGCONT);
+        }
+        let killed = status.terminating_signal().map(|signal| 128 + signal);
+        Ok(status.exit_status().or(killed).map(|status| status as u8))
     }
 }
