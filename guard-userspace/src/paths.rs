@@ -16,6 +16,7 @@ pub const LOCK: &str = "/run/agent-guard/lock";
 pub const RECORDS: &str = "/run/agent-guard/state";
 
 pub const STATE_DIR: &str = "/var/lib/agent-guard";
+pub const LOG_DIR: &str = "/var/log/agent-guard";
 pub const LOG: &str = "/var/log/agent-guard/events.jsonl";
 
 pub const BPFFS: &str = "/sys/fs/bpf";

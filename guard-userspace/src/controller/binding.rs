@@ -36,7 +36,8 @@ fn resolver_sockets() -> Vec<PathBuf> {
 
 /// The guard's own files and sockets.
 pub fn floor(config: &Config, config_file: Option<&Path>) -> Floor {
-    let own = [paths::CONFIG_DIR, paths::CONFIG, paths::RUN_DIR, paths::STATE_DIR, paths::PINS];
+    use paths::{CONFIG, CONFIG_DIR, LOG_DIR, PINS, RUN_DIR, STATE_DIR};
+    let own = [CONFIG_DIR, CONFIG, RUN_DIR, STATE_DIR, LOG_DIR, PINS];
     let configured = log_files(&config.log).chain([config.policy_dir.clone()]);
     // glibc asks these about users and groups, and falls back to the files.
     let user_databases = ["DynamicUser", "Multiplexer", "Home", "Machine"]
