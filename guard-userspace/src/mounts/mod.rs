@@ -5,13 +5,14 @@ mod mountinfo;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::{self, Read, Seek};
-use std::os::fd::{AsRawFd, FromRawFd};
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, bail};
 use guard_common::table::fs_key;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use sha2::{Digest, Sha256};
 
 pub use self::mountinfo::{Entry, parse};
@@ -50,6 +51,7 @@ fn shared_key(kind: &str) -> Option<u32> {
 /// One mount namespace. The open file keeps it readable after its processes have gone.
 pub struct Namespace {
     file: File,
+    root: OwnedFd,
     /// The entries that name files, each with its filesystem's key.
     mounts: Vec<(u32, Entry)>,
 }
@@ -58,7 +60,21 @@ impl Namespace {
     /// Opens the table of `pid`, and a second descriptor on which to wait for changes.
     pub fn open(pid: u32) -> io::Result<(Self, File)> {
         let path = format!("/proc/{pid}/mountinfo");
-        Ok((Self { file: File::open(&path)?, mounts: Vec::new() }, File::open(&path)?))
+        let flags = OFlags::PATH | OFlags::CLOEXEC;
+        let root = rustix::fs::open(format!("/proc/{pid}/root"), flags, Mode::empty())?;
+        Ok((Self { file: File::open(&path)?, root, mounts: Vec::new() }, File::open(&path)?))
+    }
+
+    /// Whether the mount gives any file a name.
+    fn gives_names(&self, entry: &Entry) -> bool {
+        // A removed directory stays empty, and a new one in its place must not take its rules.
+        let is_file = || {
+            let point = entry.point.strip_prefix("/").unwrap_or(&entry.point);
+            let found = rustix::fs::statat(&self.root, point, AtFlags::SYMLINK_NOFOLLOW);
+            found.is_ok_and(|it| !FileType::from_raw_mode(it.st_mode).is_dir())
+        };
+        // Namespace files and cgroups outside our own namespace have roots that aren't paths.
+        entry.root.is_absolute() && !entry.root.starts_with("/..") && (!entry.deleted || is_file())
     }
 
     /// Whether something was mounted or unmounted since the last call.
@@ -81,9 +97,7 @@ impl Namespace {
             self.file.rewind()?;
             self.file.read_to_end(&mut text).context("reading mountinfo")?;
             let (mut mounts, mut settled) = (Vec::new(), true);
-            // Namespace files and cgroups outside our own namespace have roots that aren't paths.
-            let named = |entry: &Entry| entry.root.is_absolute() && !entry.root.starts_with("/..");
-            for entry in parse(&text)?.into_iter().filter(named) {
+            for entry in parse(&text)?.into_iter().filter(|entry| self.gives_names(entry)) {
                 let key = match shared_key(&entry.kind) {
                     Some(key) => key,
                     None => {

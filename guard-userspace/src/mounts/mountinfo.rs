@@ -13,6 +13,8 @@ pub struct Entry {
     pub root: PathBuf,
     pub point: PathBuf,
     pub kind: String,
+    /// What is mounted has been unlinked. `root` is the name that it had.
+    pub deleted: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, thiserror::Error)]
@@ -43,10 +45,11 @@ fn entry(line: &[u8]) -> Option<Entry> {
     let (major, minor): (u32, u32) = (major.parse().ok()?, minor.parse().ok()?);
     let (root, point) = (fields.next()?, unescape(fields.next()?));
     // An unlinked file keeps its name in the dentry tree, where the kernel's walk finds it.
-    let root = unescape(root.strip_suffix(b"//deleted").unwrap_or(root));
+    let unlinked = root.strip_suffix(b"//deleted");
+    let (root, deleted) = (unescape(unlinked.unwrap_or(root)), unlinked.is_some());
     let kind = String::from_utf8_lossy(fields.skip_while(|&field| field != b"-").nth(1)?).into();
     let valid = major < 1 << 12 && minor < 1 << 20 && point.is_absolute();
-    valid.then_some(Entry { device: major << 20 | minor, root, point, kind })
+    valid.then_some(Entry { device: major << 20 | minor, root, point, kind, deleted })
 }
 
 pub fn parse(text: &[u8]) -> Result<Vec<Entry>, Malformed> {
@@ -72,6 +75,7 @@ mod tests {
             root: "/a b".into(),
             point: "/mnt/x\\y\n".into(),
             kind: "tmpfs".into(),
+            deleted: true,
         };
         assert_eq!(entries[1], expected);
     }
