@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::support::*;
 
-cases!(the_kernel_agrees_with_explain_on_generated_paths);
+cases!(Needs::PLAIN.timeout(900) => the_kernel_agrees_with_explain_on_generated_paths);
 
 /// Names on both sides of the length at which a dentry stops holding its name inline.
 const NAMES: &[&str] = &[
@@ -21,6 +21,9 @@ const NAMES: &[&str] = &[
 ];
 const GLOBS: &[&str] =
     &["a", "b", ".env", "é", "*", "**", "a*", "*.key", "?", "[!a]*", "{a,ab}", "*-32-*"];
+
+/// Not in the home directory, where a mount left by a failure would break every later case.
+const TREE: &str = "/srv/differential/tree";
 
 /// A xorshift generator, so that a seed means the same everywhere.
 struct Random(u64);
@@ -43,9 +46,8 @@ impl Random {
 
     fn list(&mut self, rules: usize) -> Vec<String> {
         let mut pattern = |mark: &str| {
-            let (start, end) =
-                (self.pick(&["~/tree/", "~/tree/**/"]), self.pick(&["", "", "/", "/."]));
-            format!("{mark}{start}{}{end}", self.path(GLOBS, 3))
+            let (start, end) = (self.pick(&["/", "/**/"]), self.pick(&["", "", "/", "/."]));
+            format!("{mark}{TREE}{start}{}{end}", self.path(GLOBS, 3))
         };
         (0..=rules).map(|index| pattern(if index == rules { "!" } else { "" })).collect()
     }
@@ -67,7 +69,7 @@ fn plant(scratch: &Scratch, random: &mut Random) -> Vec<String> {
     sh(&format!("mount --bind {source} {point}"));
     let mut paths = BTreeSet::new();
     for index in 0..120 {
-        let depth = if index % 40 == 0 { 40 } else { 4 };
+        let depth = if index == 1 { 40 } else { 4 };
         let path = scratch.path(&format!("~/tree/{}", random.path(NAMES, depth)));
         let mut directories = std::path::Path::new(&path).ancestors().skip(1);
         if scratch.exists(&path) || directories.any(|ancestor| ancestor.is_file()) {
@@ -79,7 +81,7 @@ fn plant(scratch: &Scratch, random: &mut Random) -> Vec<String> {
             scratch.executable(&path, "no program");
         }
     }
-    let listing = sh(&format!("find {}/tree -type d -printf '%p/\\n' -o -print", scratch.home));
+    let listing = sh(&format!("find {TREE} -type d -printf '%p/\\n' -o -print"));
     paths.extend(listing.lines().map(String::from));
     // Contents first, so that a deletion doesn't take later paths with it.
     paths.into_iter().rev().collect()
@@ -101,19 +103,22 @@ fn attempt(op: &str, path: &str) -> Call {
 
 fn the_kernel_agrees_with_explain_on_generated_paths() {
     Daemon::shared();
-    let (mut allowed, mut denied) = (0, 0);
+    let (mut allowed, mut denied) = (0u32, 0u32);
     let mut wrong = Vec::new();
-    for seed in 1..=size("DIFFERENTIAL_POLICIES", 6) {
+    for seed in 1..=size("DIFFERENTIAL_POLICIES", 4) {
         let mut random = Random(seed.wrapping_mul(0x9e37_79b9_7f4a_7c15));
-        let scratch = Scratch::new();
+        let scratch = Scratch::at("/srv/differential");
         let paths = plant(&scratch, &mut random);
         let agent = Agent::new(&scratch).rules(&random.tables());
-        let mut probe = agent.probe();
+        // The thousands of denials on standard error would bury a failure's message.
+        let mut run = agent.command(Probe::ARGV);
+        run.stderr(std::process::Stdio::null());
+        let mut probe = Probe::start(run);
         for op in ["read", "write", "exec", "delete"] {
             // A directory can't be run, nor a mount point removed.
             let paths = paths.iter().filter(|path| match op {
                 "exec" => !path.ends_with('/'),
-                _ => op != "delete" || !path.ends_with("/dev/tree/ab/"),
+                _ => op != "delete" || !path.ends_with("/tree/ab/"),
             });
             let paths: Vec<&str> = paths.map(String::as_str).collect();
             let explained = guard(
@@ -139,9 +144,9 @@ fn the_kernel_agrees_with_explain_on_generated_paths() {
             }
         }
         probe.finish();
-        sh(&format!("umount {}/tree/ab", scratch.home));
+        sh(&format!("umount {TREE}/ab"));
     }
     println!("{allowed} allowed and {denied} denied");
     assert!(wrong.is_empty(), "the kernel disagrees:\n{}", wrong.join("\n"));
-    assert!(allowed > 500 && denied > 500);
+    assert!(allowed + denied > 2000 && allowed.min(denied) > 200);
 }

@@ -64,10 +64,11 @@ fn a_rule_outlasts_replacement_and_holds_by_either_name() {
 
 fn the_agents_own_server_is_reachable_and_no_other() {
     let (scratch, agent) = developer();
-    let mut server = agent.probe();
+
     let mut pair = Pair::new(&agent, &scratch);
     for any_port in ["127.0.0.1:0", "[::1]:0"] {
-        pair.allows(Call::Connect(server.succeeds(&Call::Listen(any_port.into()))));
+        let own = pair.allows(Call::Listen(any_port.into()));
+        pair.allows(Call::Connect(own));
         let foreign = pair.unguarded.succeeds(&Call::Listen(any_port.into()));
         pair.denies(Call::Connect(foreign));
     }
