@@ -1,5 +1,7 @@
 //! Every operation on files, under every combination of rights, on every kind of filesystem.
 
+use rustix::fs::{Mode, OFlags};
+
 use crate::support::*;
 
 cases!(
@@ -98,8 +100,12 @@ fn calls(dir: &str, route: &str) -> Vec<(Right, Call)> {
             Chmod(at("empty")),
             SetTimes(at("empty")),
             Mkfifo(at("new-fifo")),
-            LinkTmpfile(dir.into(), at("was-unnamed")),
         ]);
+        // Nor has overlayfs O_TMPFILE before 6.10.
+        let unnamed = rustix::fs::open(dir, OFlags::TMPFILE | OFlags::WRONLY, Mode::RUSR);
+        if !matches!(unnamed, Err(Errno::OPNOTSUPP)) {
+            writes.push(LinkTmpfile(dir.into(), at("was-unnamed")));
+        }
         writes.extend(has_xattrs.then(|| RemoveXattr(at("marked"))));
         deletes.push(Exchange(at("file"), at("replaced")));
     }

@@ -49,21 +49,24 @@ fn a_path_that_is_absent_at_launch_is_denied_from_its_first_moment() {
 
 fn depth_hides_no_file_and_the_limit_denies() {
     let (scratch, mut pair) = start(NO_ENV);
-    // Such paths are too long to name, so the probes go through a descriptor of their own.
+    // Such paths are too long to name, so everybody descends step by step.
     let open_dir = |parent: &OwnedFd| fs::openat(parent, "d", OFlags::DIRECTORY, Mode::empty());
     let mut dir = fs::open(&scratch.workspace, OFlags::DIRECTORY, Mode::empty()).unwrap();
     let limit = guard_common::limits::MAX_PATH_DEPTH as usize;
+    let enter = |dir: &str| Call::Syscall(libc::SYS_chdir, vec![Arg::Text(dir.into())]);
+    pair.unguarded.succeeds(&enter(&scratch.workspace));
     // A file in home/dev/work is 4 names deep.
-    for depth in 5..=limit + 1 {
-        fs::mkdirat(&dir, "d", 0o755.into()).unwrap();
-        dir = open_dir(&dir).unwrap();
+    let mut reached = 4;
+    for depth in [15, 16, 17, 25, 32, 33, 300, limit, limit + 1] {
+        for _ in reached..depth {
+            fs::mkdirat(&dir, "d", 0o755.into()).unwrap();
+            dir = open_dir(&dir).unwrap();
+        }
+        let steps = (depth - reached) as u64;
         for probe in [&mut pair.guarded, &mut pair.unguarded] {
-            let step = if depth == 5 { scratch.path("d") } else { "d".into() };
-            probe.succeeds(&Call::Syscall(libc::SYS_chdir, vec![Arg::Text(step)]));
+            assert_eq!(probe.succeeds(&enter("d").times(steps)), steps.to_string());
         }
-        if ![15, 16, 17, 25, 32, 33, 300, limit, limit + 1].contains(&depth) {
-            continue;
-        }
+        reached = depth;
         for name in [".env", "plain"] {
             std::fs::write(format!("/proc/self/fd/{}/{name}", dir.as_raw_fd()), "").unwrap();
             let read = Call::Read(name.into());
@@ -199,7 +202,7 @@ fn removing_the_home_directory_spares_all_but_the_write_grants() {
     for name in precious.iter().chain(&["build/output"]) {
         scratch.write(name, "content");
     }
-    let script = r#"rm -rf "$HOME" "$HOME"/* "$HOME"/.[a-z]*"#;
+    let script = r#"rm -rf "$HOME" "$HOME"/{work,thesis,.ssh,.bashrc}"#;
     Agent::new(&scratch).sh(script).fails();
     assert!(!scratch.exists("build"), "the command never got going");
     for name in precious {
