@@ -40,6 +40,7 @@ pub fn pack(binary: &Path, output: &Path, options: &[&str]) -> Result<PathBuf> {
     fs::create_dir(&release)?;
     fs::copy(binary, release.join("agent-guard"))?;
     host::run(Command::new(binary).arg("generate").arg(release.join("generated")))?;
+    host::run(Command::new("gzip").arg("-9nr").arg(release.join("generated/man")))?;
 
     let mut command = Command::new(cargo_deb);
     command.current_dir(host::root()).env("CARGO_TARGET_DIR", target.path());

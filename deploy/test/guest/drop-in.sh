@@ -12,20 +12,20 @@ gateway_started_guarded() {
 }
 
 the_drop_in_guards_every_start() {
-    cat >/usr/local/bin/gateway <<'SCRIPT'
+    cat >/usr/local/gateway <<'SCRIPT'
 #!/bin/sh
 if read -r _ </srv/secret; then echo "$1:read"; else echo "$1:denied"; fi >>/srv/work/gateway.log
 [ "$1" = pre ] || exec sleep infinity
 SCRIPT
-    chmod +x /usr/local/bin/gateway
+    chmod +x /usr/local/gateway
     cat >/etc/systemd/system/gateway.service <<'UNIT'
 [Service]
 User=dev
 WorkingDirectory=/srv/work
 EnvironmentFile=-/srv/work/gateway.env
 PrivateTmp=yes
-ExecStartPre=/usr/local/bin/gateway pre
-ExecStart=/usr/local/bin/gateway main
+ExecStartPre=/usr/local/gateway pre
+ExecStart=/usr/local/gateway main
 Restart=on-abort
 
 [Install]

@@ -39,6 +39,7 @@ removing_names_live_agents_and_cleans_up() {
     equals "$(bpftool --json prog | jq '[.[] | select(.type == "lsm" and .name != "restrict_filesy"
         and .name != "restrict_filesystems")] | length')" 0
 
+    eventually grep -qx 'populated 0' /sys/fs/cgroup/agent-guard/cgroup.events
     dpkg --purge agent-guard
     equals "$(find /{etc,run,usr,var} /sys/fs/{bpf,cgroup} /usr/local/lib -xdev -maxdepth 4 \
         -name 'agent-guard*' -not -path '/etc/systemd/system/*.d/*' -not -path '/var/cache/*')" \
