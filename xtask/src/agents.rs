@@ -3,16 +3,15 @@
 use std::path::Path;
 use std::process::Command;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 
 use crate::payload::Payload;
 use crate::{cache, host};
 
 /// A case whose name has the first column gets that package. docs/agents.md names the versions.
-const PACKAGES: [(&str, &str); 3] = [
+const PACKAGES: [(&str, &str); 2] = [
     ("real_claude", "@anthropic-ai/claude-code-linux-x64@2.1.358"),
     ("real_codex", "@openai/codex@0.177.3"),
-    ("real_openclaw", "openclaw@2026.9.6"),
 ];
 
 /// Adds what the named test cases need. `cases` holds every case that this guest will run.
@@ -24,11 +23,6 @@ pub fn add_to(payload: &mut Payload, cases: &[String]) -> Result<()> {
         })?;
         // Where `npm install --global` puts them, and so where the presets expect them.
         payload.copy(&installed.join("lib/node_modules"), "lib/node_modules")?;
-    }
-    if is_wanted("real_openclaw") {
-        // Debian's Node is too old for it.
-        let node = std::env::var_os("GUARD_TEST_NODE24").context("GUARD_TEST_NODE24 isn't set")?;
-        payload.copy(Path::new(&node), "node24")?;
     }
     Ok(())
 }

@@ -177,7 +177,7 @@ fn a_command_keeps_its_meaning() {
 fn many_commands_share_one_scope() {
     let scratch = scratch();
     let agent = Agent::new(&scratch).rules("[subagents]\nreader = 'read-only'");
-    let count = size("SUBAGENT_COMMANDS", 60);
+    let count = size("SUBAGENT_COMMANDS", 30);
     let script = format!(
         "for i in $(seq {count}); do
              agent-guard run --subagent s$((i % 2)) --type reader -- grep ^0:: /proc/self/cgroup

@@ -92,8 +92,9 @@ impl Script {
         let conversation = items.to_string();
         let is_main = conversation.contains(MAIN_TASK);
         let call = if anthropic { r#""type":"tool_use""# } else { r#""type":"function_call""# };
-        let done = conversation.matches(call).count();
-        let id = format!("call_{}_{done}", if is_main { "main" } else { "sub" });
+        let calls = conversation.matches(call).count();
+        let done = calls - conversation.matches(r#""name":"write_stdin""#).count();
+        let id = format!("call_{}_{calls}", if is_main { "main" } else { "sub" });
         // A request without tools is the harness's own, for a title or the like.
         let has_tools = request["tools"].as_array().is_some_and(|tools| !tools.is_empty());
         let step =
@@ -101,11 +102,19 @@ impl Script {
         let spawned = spawned_id(&conversation).unwrap_or_default();
         let step =
             step.map(|(tool, input)| (*tool, input.to_string().replace(SUBAGENT_ID, spawned)));
+        let step = wait_for_command(items).or(step);
         if has_tools {
             self.heard.lock().unwrap()[usize::from(!is_main)] = conversation;
         }
         if anthropic { messages(&id, &request["model"], step) } else { responses(&id, step) }
     }
+}
+
+/// Codex hands back a command that is still running after 30 s, as one may be under emulation.
+fn wait_for_command(items: &Value) -> Option<(&'static str, String)> {
+    let output = items.as_array()?.iter().rev().find_map(|item| item["output"].as_str())?;
+    let session = output.split_once("Process running with session ID ")?.1.lines().next()?;
+    Some(("write_stdin", format!(r#"{{"session_id": {session}, "yield_time_ms": 300000}}"#)))
 }
 
 fn messages(id: &str, model: &Value, step: Option<(&str, String)>) -> Vec<Value> {

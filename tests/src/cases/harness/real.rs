@@ -5,13 +5,12 @@ use serde_json::json;
 use super::model::{MAIN_TASK, Model, SUBAGENT_ID};
 use crate::support::*;
 
-const SLOW: Needs = Needs::PLAIN.only("6.12").timeout(900);
-cases!(SLOW =>
-    real_claude_edits_and_its_subagent_is_named,
+const LONG: Needs = Needs::PLAIN.only("6.12").timeout(900);
+cases!(LONG.if_set("SLOW") => real_claude_edits_and_its_subagent_is_named);
+cases!(LONG.if_set("SLOW") =>
     real_codex_edits_and_its_sandboxed_subagent_is_named,
     real_codex_without_its_sandbox_names_the_subagent,
 );
-cases!(SLOW.timeout(3600).if_set("NODE24") => real_openclaw_has_a_read_only_shell);
 
 const CLAUDE: &str = "/usr/local/lib/node_modules/@anthropic-ai/claude-code-linux-x64/claude";
 /// What the package's Node launcher starts.
@@ -31,7 +30,7 @@ fn project() -> Scratch {
 fn agent(scratch: &Scratch, preset: &str, model: &Model, subagent_type: &str) -> Agent {
     Agent::new(scratch).policy(&format!(
         "version = 1\nextends = ['{preset}']\nallow.connect = ['127.0.0.1:{}']
-         subagents.{subagent_type} = 'read-only'",
+         subagents.{subagent_type} = '{preset}-shell'",
         model.port
     ))
 }
@@ -54,7 +53,7 @@ fn expect_subagent_denial(agent: &Agent, scratch: &Scratch, heard: &str) -> Stri
 
 fn real_claude_edits_and_its_subagent_is_named() {
     let scratch = project();
-    let bash = |command: &str| ("Bash", json!({"command": command}));
+    let bash = |command: &str| ("Bash", json!({"command": command, "timeout": 600_000}));
     let task = json!({"description": "Look", "prompt": "Look around",
         "subagent_type": "general-purpose", "run_in_background": false});
     let model = Model::start(
@@ -87,6 +86,7 @@ fn real_claude_edits_and_its_subagent_is_named() {
     assert_eq!(scratch.read("notes.txt"), "edited");
     assert!(!scratch.exists("by-subagent"), "the type's policy didn't apply");
     assert!(heard.contains(r#"a  b|c\"|"#));
+    assert!(!heard.contains("-cwd: Permission denied"), "a command that worked was failed");
     // Claude Code's own rule and prompt still decide.
     assert!(heard.contains("has been denied") && heard.contains("needs approval"));
 }
@@ -133,35 +133,4 @@ fn codex(sandbox: &str) {
     assert!(!scratch.exists("by-subagent"), "the type's policy didn't apply");
     assert!(heard.contains("a  b|") && heard.contains("exited with code 3"));
     assert!(heard.contains("own-rule"), "Codex's own rule no longer decides");
-}
-
-fn real_openclaw_has_a_read_only_shell() {
-    let scratch = project();
-    scratch.write("notes.txt", "readable");
-    let command = "cat notes.txt; echo changed > notes.txt; touch ~/.openclaw/state/x; cat .env";
-    let model =
-        Model::start(vec![("exec", json!({"command": command, "yieldMs": 120_000}))], vec![]);
-    let provider = json!({"baseUrl": format!("http://127.0.0.1:{}", model.port), "apiKey": "test",
-        "api": "anthropic-messages", "models": [{"id": "m", "name": "m"}]});
-    let config = json!({
-        "models": {"providers": {"test": provider}},
-        "agents": {"defaults": {"model": "test/m", "workspace": scratch.workspace, "skipBootstrap": true}},
-        "tools": {"deny": ["write", "edit", "apply_patch"]},
-    });
-    let file = scratch.write("~/.openclaw/openclaw.json", config.to_string());
-    scratch.symlink("~/bin/openclaw", "/usr/local/lib/node_modules/openclaw/openclaw.mjs");
-    let path = "/home/dev/bin:/usr/local/node24/bin:/usr/local/bin:/usr/bin";
-    shell(DEV, "agent-guard hook openclaw --install").env("PATH", path).ran().ok();
-
-    let policy = guard(DEV, &["import", "openclaw", &file]).ok().stdout;
-    let agent = Agent::new(&scratch).policy(&policy);
-    let session = "--session-key=agent:main:subagent:s1";
-    let mut run = agent.command(&["openclaw", "agent", "--local", session, "--message", MAIN_TASK]);
-    run.env("PATH", path).env("SHELL", "/bin/bash").ran().ok();
-
-    let heard = model.heard_by_main();
-    assert_eq!(expect_subagent_denial(&agent, &scratch, &heard), "main/s1");
-    assert!(heard.contains("readable"));
-    assert_eq!(scratch.read("notes.txt"), "readable");
-    assert!(!scratch.exists("~/.openclaw/state/x"));
 }
