@@ -87,7 +87,7 @@ impl Controller {
         );
         let (id, mut notices) = (new.id.clone(), Vec::new());
         let (mut agent, layer) = self.vet(caller, new, &mut notices)?;
-        self.refresh_changed_mounts();
+        self.refresh_all_mounts();
         if !self.is_host_namespace(child.examine(mounts::namespace_of)?)
             && child.examine(mounts::is_arranged_by_root)?
         {
@@ -160,7 +160,7 @@ impl Controller {
             return self.replace(family).map(|()| notices);
         }
 
-        self.refresh_changed_mounts();
+        self.refresh_all_mounts();
         let first = cgroup.processes().into_iter().find_map(|pid| Process::open(pid).ok());
         // Root vouches for a container's mounts by attaching it; a user's word isn't enough.
         let trusted = |it: &Process| {
