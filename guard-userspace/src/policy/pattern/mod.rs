@@ -23,6 +23,9 @@ use super::error::Error;
 use super::limits::MAX_PATTERN_BYTES;
 use super::rules::{Key, Tier};
 
+/// Each directory above the workspace. It is a whole pattern, since nothing else makes sense of it.
+const WORKSPACE_PARENTS: &str = "${workspace_parents}/.";
+
 /// One pattern without braces or variables.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -101,6 +104,13 @@ impl Matcher {
             match key {
                 Key::Command => matchers.extend(words::parse_command(&text, variables)?),
                 Key::Connect => matchers.extend(network::parse(&text, variables)?),
+                _ if text == WORKSPACE_PARENTS => {
+                    let (workspace, _) = variables.take("workspace}")?;
+                    let parents = workspace.into_iter().flat_map(|path| path.ancestors().skip(1));
+                    matchers.extend(
+                        parents.map(|path| Self::Path(PathGlob::literal(path, End::Itself))),
+                    );
+                }
                 _ => matchers.extend(PathGlob::parse(&text, variables)?.map(Self::Path)),
             }
         }

@@ -38,12 +38,12 @@ fn workspace_protects_secrets_and_what_runs_later() {
          deny read /h/.ssh/id_ed25519\n deny read /h/.aws/credentials\n deny read /h/.cargo/credentials.toml
          deny write /h/.bashrc\n allow read /h/.gitconfig\n allow exec /h/.cargo/bin/cargo
          deny write /h/.cargo/bin/cargo\n deny write /h/.cargo/config.toml\n deny read /h/notes
-         deny delete /h/notes\n deny connect 192.0.2.1:443",
+         deny delete /h/notes\n deny connect 192.0.2.1:443\n allow read /h/\n deny read /h/other/",
     );
 }
 
 #[test]
-fn read_only_writes_only_to_devices_and_shared_memory() {
+fn read_only_writes_to_devices_but_not_to_the_workspace() {
     expect(
         &preset("read-only"),
         "allow read /h/work/a\n deny write /h/work/a\n deny write /tmp/a\n deny read /h/work/.env
