@@ -42,7 +42,7 @@ pub use self::subject::{CommandSubject, Owner, Subject};
 use self::answer_log::AnswerLog;
 use self::queue::Queue;
 use self::store::{Approval, Store};
-use crate::events::Event;
+use crate::events::{Event, timestamp};
 use crate::text::printable;
 
 /// What the web page shows besides requests, each as the given uid may see it.
@@ -238,8 +238,4 @@ fn random_hex<const N: usize>() -> std::io::Result<String> {
         rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
     })?;
     Ok(hex::encode(bytes))
-}
-
-fn timestamp(time: SystemTime) -> String {
-    humantime::format_rfc3339_millis(time).to_string()
 }
