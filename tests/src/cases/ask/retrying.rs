@@ -54,7 +54,7 @@ fn once_allows_one_whole_operation() {
         ("read", read.clone(), Call::Read(read)),
         ("delete", old.clone(), Call::Unlink(old.clone())),
         ("write", file.clone(), Call::Open(file, overwrite)),
-        ("write", new.clone(), Call::Create(new.clone())),
+        ("write", new.clone(), Call::Open(new.clone(), overwrite)),
         ("write", format!("{dir}/"), Call::Mkdir(dir.clone())),
     ] {
         probe.is_denied(&call);
