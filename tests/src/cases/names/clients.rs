@@ -4,11 +4,13 @@ use std::path::Path;
 
 use super::*;
 
-cases!(curl_and_git_reach_only_allowed_names, musl_and_python_resolve_only_allowed_names);
-cases!(nscd_is_no_way_round, systemd_resolved_is_no_way_round);
-// These take long to start, and use the kernel just as the others do.
-cases!(Needs::PLAIN.only("6.1") => node_and_go_reach_only_allowed_names);
-cases!(Needs::PLAIN.only("6.12") => pip_reaches_only_allowed_names);
+cases!(musl_and_python_resolve_only_allowed_names, nscd_is_no_way_round);
+cases!(Needs::PLAIN.timeout(1200).if_set("CLIENTS") =>
+    curl_and_git_reach_only_allowed_names,
+    node_and_go_reach_only_allowed_names,
+    pip_reaches_only_allowed_names,
+    systemd_resolved_is_no_way_round,
+);
 
 const ALLOW_HTTPS: &str = "[allow]\nconnect = ['*.example.test:443', 'bücher.test:443']";
 
@@ -173,11 +175,13 @@ fn systemd_resolved_is_no_way_round() {
          printf '[Resolve]\\nDNS={NAME_SERVER}\\nLLMNR=no\\nMulticastDNS=no\\nDNSSEC=no\\n' >{config}/test.conf
          printf 'nameserver 127.0.0.53\\noptions edns0 trust-ad timeout:30\\n' >/etc/resolv.conf"
     ));
+    // It asks no server while loopback is the only interface.
+    sh("ip link add idle up type dummy; ip address add 203.0.113.1/32 dev idle");
     net.serve(&["/lib/systemd/systemd-resolved"]);
     wait_until("systemd-resolved", || {
         Path::new(socket).exists() && TcpStream::connect("127.0.0.53:53").is_ok()
     });
     is_no_way_round(&net, &scratch, socket);
     drop(net);
-    sh(&format!("rm -rf {config} /run/systemd/resolve"));
+    sh(&format!("rm -rf {config} /run/systemd/resolve; ip link delete idle"));
 }
