@@ -8,11 +8,11 @@ cases!(
     devices_and_terminals_work_even_read_only,
     a_config_is_saved_by_lock_and_rename_but_no_sibling_is_made,
     a_rule_outlasts_replacement_and_holds_by_either_name,
-    the_agents_own_server_is_reachable_and_no_other,
     probing_what_is_absent_is_no_event,
     the_agents_own_bubblewrap_works,
     a_clean_up_that_removes_home_loses_only_what_was_granted,
 );
+cases!(Needs::PLAIN.if_set("WORK") => the_agents_own_server_is_reachable_and_no_other);
 cases!(SLOW => asyncio_wakes_up_without_any_network);
 
 fn devices_and_terminals_work_even_read_only() {
