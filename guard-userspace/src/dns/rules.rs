@@ -17,6 +17,10 @@ const METADATA: [IpAddr; 2] = [
     IpAddr::V4(Ipv4Addr::new(100, 100, 100, 200)),
 ];
 
+/// glibc connects a UDP socket to this port to see which addresses have a route. If that fails for
+/// all, it puts IPv6 first, and on an IPv4 network a client that tries only the first one breaks.
+const ROUTE_PROBE: Ports = 0..=0;
+
 /// Whether no name may open this address, since whoever controls a name can point it anywhere.
 pub fn is_off_limits(address: IpAddr) -> bool {
     match address.to_canonical() {
@@ -193,6 +197,10 @@ impl Rules {
                     }
                 }
                 all.add(ports.clone(), marks);
+                let tier = layer.rule_at(port).map(|rule| rule.tier);
+                if tier == Some(Tier::Allow) || answered && layer.tier_at(port) == Tier::Ask {
+                    all.add(ROUTE_PROBE, Marks { allow: bit, ..Marks::default() });
+                }
             }
         }
         if is_off_limits(address) {

@@ -62,8 +62,9 @@ impl Map {
         Self { entries: Arc::default(), room }
     }
 
+    /// The number of entries, but for those that only open port 0.
     fn len(&self) -> usize {
-        lock(&self.entries).len()
+        lock(&self.entries).keys().filter(|key| (key.port, key.bits) != (0, 0)).count()
     }
 
     fn find(&self, scope: u32, peer: &str) -> Option<Admission> {

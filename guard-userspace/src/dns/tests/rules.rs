@@ -55,6 +55,8 @@ fn a_name_opens_only_its_own_ports() {
     let rules = agent(EXAMPLE);
     assert_eq!(connect(&rules, "a.example.com", "192.0.2.1:443"), Verdict::Allow);
     assert_eq!(connect(&rules, "a.example.com", "192.0.2.1:80"), Verdict::Deny);
+    assert_eq!(connect(&rules, "a.example.com", "192.0.2.1:0"), Verdict::Allow);
+    assert_eq!(connect(&rules, "a.test", "192.0.2.1:0"), Verdict::Deny);
 }
 
 #[test]

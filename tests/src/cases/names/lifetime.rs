@@ -95,7 +95,8 @@ fn the_kernel_ends_an_admission_by_itself() {
     let uptime = || rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec as u64;
     let before = uptime();
     resolve(&mut probe, "app.example.test");
-    let entry = &entries("ADMISSIONS")[0];
+    let all = entries("ADMISSIONS");
+    let entry = all.iter().find(|entry| entry["formatted"]["key"]["port"] == net.port).unwrap();
     let bytes =
         |part: &str| -> Vec<String> { serde_json::from_value(entry[part].clone()).unwrap() };
     let time: String = bytes("value")[..8].iter().rev().map(|byte| &byte[2..]).collect();

@@ -30,6 +30,7 @@ fn a_name_opens_its_address_on_its_port_for_its_agent() {
     pair.allows(net.connect(APP));
     pair.allows(net.connect(&format!("::ffff:{APP}")));
     pair.allows(Call::SendTo(net.target(APP)));
+    pair.allows(Call::ConnectDatagram(format!("{APP}:0")));
     pair.denies(Call::Connect(format!("{APP}:{other_port}")));
     pair.denies(net.connect(EVIL));
     neighbour.is_denied(&net.connect(APP));
