@@ -19,10 +19,31 @@ fn setting(name: &str) -> Option<String> {
     env::var(format!("GUARD_TEST_{name}")).ok()
 }
 
+/// Slow groups that depend little on the kernel. Each runs on one, which keeps the suite short,
+/// unless `GUARD_TEST_BOTH` is set.
+const ONE_KERNEL: [(&str, &str); 10] = [
+    ("ask::", "6.12"),
+    ("commands::assistant::", "6.12"),
+    ("differential::", "6.12"),
+    ("harness::", "6.12"),
+    ("learn::", "6.12"),
+    ("work::", "6.12"),
+    ("cpython::", "6.1"),
+    ("floods::", "6.1"),
+    ("lifetime::", "6.1"),
+    ("names::", "6.1"),
+];
+
+/// The one kernel that a case runs on, if it doesn't run on both.
+fn only_kernel(case: &Case) -> Option<&'static str> {
+    let group = ONE_KERNEL.iter().find(|(prefix, _)| case.name().starts_with(prefix));
+    case.needs.kernel.or(group.filter(|_| setting("BOTH").is_none()).map(|group| group.1))
+}
+
 fn is_selected(case: &Case) -> bool {
     let filter = setting("FILTER").unwrap_or_default();
     setting("GUEST").as_deref().unwrap_or("plain") == case.needs.guest
-        && case.needs.kernel.is_none_or(|only| setting("KERNEL").is_none_or(|this| this == only))
+        && only_kernel(case).is_none_or(|only| setting("KERNEL").is_none_or(|this| this == only))
         && case.needs.setting.is_none_or(|name| setting(name).is_some())
         && (filter.is_empty() || filter.split(' ').any(|word| case.name().contains(word)))
 }

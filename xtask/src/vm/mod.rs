@@ -6,7 +6,7 @@ mod running;
 
 use std::fs::{self, File};
 use std::process::Command;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::Result;
 pub use nic::Nic;
@@ -88,7 +88,10 @@ impl Vm {
         qemu.current_dir(&dir).args(["-nodefaults", "-display", "none", "-m", "3G"]);
         qemu.args(self.cpu_args());
         qemu.arg("-kernel").arg(image.kernel(self.kernel));
-        qemu.arg("-append").arg(KERNEL_ARGS.join(" ") + " " + &self.kernel_args.join(" "));
+        let emulated = !self.icount && !has_kvm();
+        let clock = if emulated { format!("tsc_early_khz={}", tsc_khz()) } else { String::new() };
+        qemu.arg("-append")
+            .arg([KERNEL_ARGS.join(" "), clock, self.kernel_args.join(" ")].join(" "));
         // These kernels have NVMe built in, so they need no initramfs.
         qemu.args(["-drive", "if=none,id=root,file=root.img,format=raw,snapshot=on"]);
         qemu.args(["-device", "nvme,drive=root,serial=root"]);
@@ -110,6 +113,20 @@ impl Vm {
             vec!["-accel", "tcg,thread=multi", "-cpu", EMULATED_CPU, "-smp", "2"]
         }
     }
+}
+
+/// The rate of this machine's time-stamp counter, which an emulated guest reads as its own. A guest
+/// that measures it while the host is busy can get it wrong many times over, and every wait with it.
+fn tsc_khz() -> u128 {
+    // SAFETY: every x86-64 processor has the instruction.
+    let ticks = || unsafe { std::arch::x86_64::_rdtsc() };
+    // Being descheduled between the two readings can only lengthen the time.
+    let sample = || {
+        let (start, first) = (Instant::now(), ticks());
+        std::thread::sleep(Duration::from_millis(50));
+        u128::from(ticks() - first) * 1_000_000 / start.elapsed().as_nanos()
+    };
+    sample().max(sample()).max(sample())
 }
 
 /// Whether guests run at native speed. Some virtual machines have a /dev/kvm that can't run one.
