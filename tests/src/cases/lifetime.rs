@@ -214,8 +214,8 @@ fn with_the_daemon_dead_override_kill_and_unload_work() {
 
 fn ended_agents_leave_nothing_behind() {
     let (_daemon, scratch, _agent) = start();
-    let run_some = || {
-        for n in 0..3 {
+    let run_some = |count| {
+        for n in 0..count {
             let agent = Agent::new(&scratch).rules(&format!("[deny]\nread = ['**/{n}']"));
             agent.sh("agent-guard run --subagent helper -- ls ~").fails();
         }
@@ -228,9 +228,11 @@ fn ended_agents_leave_nothing_behind() {
         let kernel = sh("bpftool map show | grep -c '^[0-9]'").parse().unwrap();
         [count("/run/agent-guard/state"), descriptors, kernel]
     };
-    run_some();
+    // Enough to fill the daemon's store of unused tables, which holds 16.
+    run_some(18);
     let before = leftovers();
-    run_some();
+    run_some(4);
+    println!("before: {before:?}, after: {:?}", leftovers());
     wait_until("records, descriptors and maps to go", || {
         leftovers().iter().zip(before).all(|(&now, before)| now <= before)
     });
