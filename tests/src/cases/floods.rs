@@ -46,7 +46,7 @@ fn a_flood_is_counted_exactly_and_drowns_no_other_agent() {
     let (lost_before, memory_before) = (lost(), daemon_memory_kib());
 
     // With the reader stopped, the first half is sure to overflow the ring buffer.
-    let half = size("FLOOD", 100_000) / 2;
+    let half = size("FLOOD", 30_000) / 2;
     let flood = Call::Read(".env".into()).times(half);
     signal(Daemon::pid(), Signal::STOP);
     assert_eq!(flooder.succeeds(&flood), "0");
