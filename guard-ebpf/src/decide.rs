@@ -48,6 +48,7 @@ pub fn is_exempt() -> bool {
 
 /// Whether a person has approved this. Uses up a once-only approval.
 #[inline(always)]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy overflows the stack on 6.1")]
 fn is_granted(case: &mut Case, subject: Subject) -> bool {
     let key = GrantKey { agent: subject.agent(), number: case.grant, op: case.op.into() };
     let Some(grant) = lookup(&GRANTS, &key).filter(|grant| now() < grant.expires) else {
@@ -57,7 +58,7 @@ fn is_granted(case: &mut Case, subject: Subject) -> bool {
         return true;
     }
     // Of two racing users, only one removes the entry.
-    if GRANTS.remove(key).is_err() {
+    if GRANTS.remove(&key).is_err() {
         return false;
     }
     case.flags |= flag::GRANT_USED;
