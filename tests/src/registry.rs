@@ -1,5 +1,4 @@
 //! How cases and tools declare themselves.
-#![allow(dead_code)]
 
 use anyhow::{Context, Result};
 
@@ -15,7 +14,6 @@ pub struct Needs {
 impl Needs {
     /// A minimal init, on a fully preemptible kernel.
     pub const PLAIN: Self = Self { guest: "plain", kernel: None, seconds: 300, setting: None };
-    pub const SYSTEMD: Self = Self { guest: "systemd", ..Self::PLAIN };
     /// A kernel whose `lsm=` lacks `bpf`.
     pub const NO_BPF_LSM: Self = Self { guest: "no-bpf-lsm", ..Self::PLAIN };
 
@@ -71,7 +69,7 @@ impl Outcome for Result<()> {
     }
 }
 
-/// Registers functions as cases: `cases!(a, b)`, or `cases!(Needs::SYSTEMD => a, b)`.
+/// Registers functions as cases: `cases!(a, b)`, or `cases!(Needs::NO_BPF_LSM => a, b)`.
 macro_rules! cases {
     ($($name:ident),+ $(,)?) => { cases!($crate::registry::Needs::PLAIN => $($name),+); };
     ($needs:expr => $($name:ident),+ $(,)?) => {$(

@@ -19,31 +19,30 @@ fn setting(name: &str) -> Option<String> {
     env::var(format!("GUARD_TEST_{name}")).ok()
 }
 
-/// Slow groups that depend little on the kernel. Each runs on one, which keeps the suite short,
-/// unless `GUARD_TEST_BOTH` is set.
-const ONE_KERNEL: [(&str, &str); 10] = [
-    ("ask::", "6.12"),
-    ("commands::assistant::", "6.12"),
-    ("differential::", "6.12"),
-    ("harness::", "6.12"),
-    ("learn::", "6.12"),
-    ("work::", "6.12"),
-    ("cpython::", "6.1"),
-    ("floods::", "6.1"),
-    ("lifetime::", "6.1"),
-    ("names::", "6.1"),
+/// Slow groups, each with a guest of its own and one kernel, which keeps the suite short.
+/// `GUARD_TEST_BOTH` runs them on both.
+const GROUPS: [(&str, &str, &str); 11] = [
+    ("ask::", "asking", "6.12"),
+    ("commands::", "asking", "6.12"),
+    ("harness::", "agents", "6.12"),
+    ("subagents::", "agents", "6.12"),
+    ("differential::", "work", "6.12"),
+    ("learn::", "work", "6.12"),
+    ("work::", "work", "6.12"),
+    ("cpython::", "stress", "6.1"),
+    ("floods::", "stress", "6.1"),
+    ("lifetime::", "stress", "6.1"),
+    ("names::", "names", "6.1"),
 ];
-
-/// The one kernel that a case runs on, if it doesn't run on both.
-fn only_kernel(case: &Case) -> Option<&'static str> {
-    let group = ONE_KERNEL.iter().find(|(prefix, _)| case.name().starts_with(prefix));
-    case.needs.kernel.or(group.filter(|_| setting("BOTH").is_none()).map(|group| group.1))
-}
 
 fn is_selected(case: &Case) -> bool {
     let filter = setting("FILTER").unwrap_or_default();
-    setting("GUEST").as_deref().unwrap_or("plain") == case.needs.guest
-        && only_kernel(case).is_none_or(|only| setting("KERNEL").is_none_or(|this| this == only))
+    let group = GROUPS.iter().find(|(prefix, ..)| case.name().starts_with(prefix));
+    let guest = group.map_or(case.needs.guest, |(_, guest, _)| guest);
+    let kernel = group.filter(|_| setting("BOTH").is_none()).map(|(.., kernel)| *kernel);
+    let kernel = case.needs.kernel.or(kernel);
+    setting("GUEST").is_none_or(|this| this == guest)
+        && kernel.is_none_or(|only| setting("KERNEL").is_none_or(|this| this == only))
         && case.needs.setting.is_none_or(|name| setting(name).is_some())
         && (filter.is_empty() || filter.split(' ').any(|word| case.name().contains(word)))
 }

@@ -55,11 +55,6 @@ pub fn run(args: &Args) -> Result<()> {
     Ok(())
 }
 
-/// The checks that an unfiltered `cargo xtask test` ends with.
-pub fn checks() -> Result<Tally> {
-    run_parts(&Args::default())
-}
-
 fn run_parts(args: &Args) -> Result<Tally> {
     let lab = Lab::prepare()?;
     let report = Report::default();

@@ -10,14 +10,18 @@ use anyhow::{Result, ensure};
 use crate::image::Kernel;
 use crate::payload::{self, Payload};
 use crate::vm::Vm;
-use crate::{agents, fleet, host};
+use crate::{agents, host};
 
 pub const BINARIES: &[&str] = &["agent-guard", "guard-tests"];
 
 /// The kinds of guest that a case can ask for, by the runner's names, with their kernel arguments.
-const GUESTS: [(&str, &str); 3] = [
+const GUESTS: [(&str, &str); 7] = [
     ("plain", "preempt=full"),
-    ("systemd", ""),
+    ("asking", "preempt=full"),
+    ("agents", "preempt=full"),
+    ("work", "preempt=full"),
+    ("stress", "preempt=full"),
+    ("names", "preempt=full"),
     // Ubuntu's default: BPF programs attach, and enforce nothing.
     ("no-bpf-lsm", "lsm=landlock,lockdown,yama,integrity,apparmor"),
 ];
@@ -70,9 +74,6 @@ pub fn run(args: &Args) -> Result<()> {
     }
     if !args.unit_only {
         tally.add(guest_tests(args)?);
-    }
-    if args.filter.is_empty() && args.kernel.is_none() && !args.unit_only && !args.guest_only {
-        tally.add(fleet::checks()?);
     }
     println!();
     for name in &tally.failed {
@@ -152,11 +153,7 @@ fn in_guest(
 
     let place = format!("[{kernel} {guest}]");
     eprintln!("==> {place} Booting a guest for {} tests", cases.len());
-    let vm = Vm {
-        systemd: guest == "systemd",
-        kernel_args: vec![kernel_args.into()],
-        ..Vm::new(kernel)
-    };
+    let vm = Vm { kernel_args: vec![kernel_args.into()], ..Vm::new(kernel) };
     let outcome = vm.run(payload, &script, |line| {
         println!("{place} {line}");
         tally.read(&place, line);

@@ -5,7 +5,6 @@ use std::fs;
 use crate::support::*;
 
 cases!(a_snapshot_notices_every_kind_of_change, the_plain_guest_is_preemptible_and_has_bpf_lsm);
-cases!(Needs::SYSTEMD => the_systemd_guest_has_finished_booting);
 
 fn a_snapshot_notices_every_kind_of_change() {
     let scratch = Scratch::new();
@@ -30,8 +29,4 @@ fn a_snapshot_notices_every_kind_of_change() {
 fn the_plain_guest_is_preemptible_and_has_bpf_lsm() {
     assert!(fs::read_to_string("/sys/kernel/security/lsm").unwrap().contains("bpf"));
     sh("dmesg | grep -q 'Dynamic Preempt: full'");
-}
-
-fn the_systemd_guest_has_finished_booting() {
-    shell(ROOT, "systemctl is-system-running --wait; systemctl --failed").ran().says("0 loaded");
 }

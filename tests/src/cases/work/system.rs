@@ -12,7 +12,7 @@ cases!(
     the_agents_own_bubblewrap_works,
     a_clean_up_that_removes_home_loses_only_what_was_granted,
 );
-cases!(Needs::PLAIN.if_set("WORK") => the_agents_own_server_is_reachable_and_no_other);
+cases!(the_agents_own_server_is_reachable_and_no_other);
 cases!(SLOW => asyncio_wakes_up_without_any_network);
 
 fn devices_and_terminals_work_even_read_only() {
