@@ -11,12 +11,10 @@ cases!(
     a_reload_is_atomic_and_a_bad_policy_changes_nothing,
     an_override_expires_and_is_logged,
     lost_pins_are_noticed_and_repaired,
-);
-cases!(Needs::PLAIN.if_set("UNPROVEN") =>
     an_upgrade_across_layouts_leaves_no_gap,
     with_the_daemon_dead_override_kill_and_unload_work,
-    ended_agents_leave_nothing_behind,
 );
+cases!(Needs::PLAIN.if_set("UNPROVEN") => ended_agents_leave_nothing_behind);
 
 /// Two processes of one agent, which keep writing where they may and where they may not.
 struct Writers {

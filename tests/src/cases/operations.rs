@@ -10,11 +10,9 @@ cases!(
     rights_hold_on_xfs,
     rights_hold_in_a_btrfs_subvolume,
     rights_hold_in_a_btrfs_subvolume_mounted_alone,
-    rights_hold_on_a_filesystem_mounted_after_launch,
-);
-cases!(Needs::PLAIN.if_set("UNPROVEN") =>
     rights_hold_on_files_from_an_overlays_lower_layer,
     rights_hold_on_files_from_an_overlays_upper_layer,
+    rights_hold_on_a_filesystem_mounted_after_launch,
 );
 
 #[derive(Clone, Copy, PartialEq, PartialOrd)]

@@ -16,7 +16,7 @@ cases!(
     without_a_daemon_a_missing_prerequisite_is_named,
     without_a_daemon_root_hosts_the_guard_even_on_hybrid_cgroups,
 );
-cases!(Needs::NO_BPF_LSM.if_set("UNPROVEN") => nothing_starts_where_bpf_lsm_is_inactive);
+cases!(Needs::NO_BPF_LSM => nothing_starts_where_bpf_lsm_is_inactive);
 
 fn start() -> (Scratch, Agent) {
     Daemon::shared();

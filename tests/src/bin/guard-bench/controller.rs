@@ -110,10 +110,13 @@ fn at_rest(tree: &Tree, daemon: u32) -> Result<()> {
     agents.into_iter().try_for_each(|mut agent| Ok(agent.wait().map(drop)?))
 }
 
-pub fn report(tree: &Tree, daemon: &Daemon, quick: bool) -> Result<()> {
+pub fn report(tree: &Tree, daemon: Daemon, quick: bool) -> Result<()> {
     launches(tree, daemon.0.id())?;
     if quick {
         return Ok(());
     }
+    // A fresh one, without what compiling the large policy left in the allocator.
+    drop(daemon);
+    let daemon = Daemon::start()?;
     at_rest(tree, daemon.0.id())
 }

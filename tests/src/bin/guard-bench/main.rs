@@ -72,7 +72,7 @@ fn compare(user: &str, quick: bool) -> Result<()> {
     let daemon = Daemon::start()?;
     Contender::GUARDS.into_iter().try_for_each(&mut measure)?;
     print_table(&results, &[&Contender::GUARDS[..], &Contender::PEERS[1..]].concat());
-    controller::report(&tree, &daemon, quick)
+    controller::report(&tree, daemon, quick)
 }
 
 fn main() -> Result<()> {

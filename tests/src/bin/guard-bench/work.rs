@@ -100,10 +100,9 @@ fn jobs() -> Result<()> {
         shell("git -C repo -c core.preloadIndex=false status")
     })?;
     time("`grep -r`, 10,000 files", 2, 1, |_| shell("grep -rc absent repo/part*; test $? = 1"))?;
-    let unpack =
-        |round| shell(&format!("mkdir -p out/{round} && tar -C out/{round} -xf sources.tar"));
+    // Nothing is removed: ext4 would then search past the freed inodes, at the next contender's cost.
+    let unpack = |_| shell("tar -C $(mktemp -dp .) -xf sources.tar");
     time("unpack 1,000 files", 3, 1, unpack)?;
-    fs::remove_dir_all("out")?;
     time("a C build", 2, 1, |_| shell("make -B -C c"))
 }
 
