@@ -11,10 +11,8 @@
 mod registry;
 
 mod cases;
-#[allow(dead_code)]
 mod probe;
 mod runner;
-#[allow(dead_code, unused_imports)]
 mod support;
 
 use std::process::ExitCode;

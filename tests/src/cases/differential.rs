@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::support::*;
 
-cases!(Needs::PLAIN.if_set("UNPROVEN").timeout(900) => the_kernel_agrees_with_explain_on_generated_paths);
+cases!(Needs::PLAIN.timeout(900) => the_kernel_agrees_with_explain_on_generated_paths);
 
 /// Names on both sides of the length at which a dentry stops holding its name inline.
 const NAMES: &[&str] = &[

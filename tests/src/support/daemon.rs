@@ -28,7 +28,7 @@ impl Daemon {
     /// Makes sure that a daemon with no configuration is running.
     pub fn shared() {
         if running_pid().is_none() {
-            start(&[]);
+            start();
         }
     }
 
@@ -72,11 +72,7 @@ impl Daemon {
     }
 
     pub fn start(&self) {
-        start(&[]);
-    }
-
-    pub fn start_with_env(&self, env: &[(&str, &str)]) {
-        start(env);
+        start();
     }
 
     pub fn stop(&self) {
@@ -107,11 +103,11 @@ fn running_pid() -> Option<u32> {
     fs::read_to_string(PID_FILE).ok()?.parse().ok().filter(|&pid| is_alive(pid))
 }
 
-fn start(env: &[(&str, &str)]) {
+fn start() {
     assert!(running_pid().is_none(), "the daemon is running already");
     let log = File::options().create(true).append(true).open(STDERR).unwrap();
     let mut daemon = command(ROOT, &["agent-guard", "daemon"]);
-    daemon.envs(env.iter().copied()).stdout(log.try_clone().unwrap()).stderr(log).process_group(0);
+    daemon.stdout(log.try_clone().unwrap()).stderr(log).process_group(0);
     let pid = daemon.spawn().unwrap().id();
     fs::write(PID_FILE, pid.to_string()).unwrap();
     wait_until("the daemon to listen", || {

@@ -17,7 +17,7 @@ use std::time::{Duration, Instant};
 pub use agent::{ALLOW_EVERYTHING, Agent, NO_ENV};
 pub use daemon::Daemon;
 pub use events::{Event, read_events};
-pub use metrics::{Metrics, http_get};
+pub use metrics::Metrics;
 pub use mount::Mount;
 pub use pair::{Pair, Snapshot};
 pub use process::{DEV, OTHER, ROOT, Ran, Run, User, command, guard, sh, shell, signal};

@@ -1,5 +1,4 @@
 //! Guest network cards. Each ends at a port on the host's loopback interface.
-#![allow(dead_code)]
 
 use std::net::{TcpListener, UdpSocket};
 
