@@ -65,13 +65,13 @@ fn cargo(subcommand: &str, args: &Args, rust_src: &Path) -> Result<Command> {
     for name in ["RUSTFLAGS", "CARGO_ENCODED_RUSTFLAGS", "CARGO_INCREMENTAL"] {
         cargo.env_remove(name);
     }
+    // For clippy too: the `core` that it builds is reused for the object.
+    rustc_wrapper::enable(&mut cargo, rust_src)?;
     Ok(cargo)
 }
 
 fn build(args: &Args, rust_src: &Path) -> Result<Vec<u8>> {
-    let mut cargo = cargo("build", args, rust_src)?;
-    rustc_wrapper::enable(&mut cargo, rust_src)?;
-    host::run(&mut cargo)?;
+    host::run(&mut cargo("build", args, rust_src)?)?;
 
     let linked = target_dir().join(TARGET).join("release/guard-ebpf");
     let stripped = linked.with_extension("o");
