@@ -5,6 +5,9 @@
 /// The offset of an optional member that this kernel lacks.
 pub const ABSENT: u32 = u32::MAX;
 
+/// The helper number that the object calls where it means `bpf_rdonly_cast`. The loader links it.
+pub const CAST_PLACEHOLDER: u32 = 0x7ca5_7ca5;
+
 macro_rules! offsets {
     ($($field:ident = $path:literal,)*) => {
         #[derive(Clone, Copy)]

@@ -11,8 +11,9 @@ use crate::feed::Feed;
 use crate::kernel::{Dentry, IPPROTO_TCP, IPPROTO_UDP, Sock, global, now, offset, read};
 use crate::listeners;
 use crate::maps::{ADMISSIONS, BoundTable, RESERVED_PORTS, lookup};
+use crate::place::Place;
 use crate::scope::{Standing, Subject};
-use crate::walk::{Landmark, Place, Walk};
+use crate::walk::{Landmark, Walk};
 
 const CONNECT: u32 = right(Right::Connect);
 

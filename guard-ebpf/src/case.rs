@@ -8,8 +8,8 @@ use guard_common::verdict::{FLOOR, Op, Right, Ruling};
 use crate::decide::{decide, enforcing};
 use crate::kernel::{Dentry, global};
 use crate::maps::BoundTable;
+use crate::place::Place;
 use crate::scope::Subject;
-use crate::walk::Place;
 
 /// A hook's result: 0, or a negative errno.
 #[derive(Clone, Copy, PartialEq, Eq)]

@@ -7,7 +7,7 @@ use guard_common::limits::MAX_COMMAND_BYTES;
 use guard_common::maps::Binding;
 use guard_common::table::{State, Table};
 
-use crate::kernel::{global, repeat};
+use crate::kernel::{global, peek, repeat};
 use crate::maps::BoundTable;
 
 const RUNNING: u8 = 0;
@@ -56,10 +56,19 @@ impl Feed {
         }
     }
 
-    /// A file's name.
+    /// The state after a dentry's name. Its first word settles most names, and needs no loop.
     #[inline(always)]
-    pub fn name(binding: Binding, state: State, address: u64) -> Self {
-        Self { enough: State::NAME_SETTLED, ..Self::string(binding, state, address) }
+    pub fn name(binding: Binding, table: BoundTable, mut state: State, at: u64) -> Option<State> {
+        // The kernel aligns names, to compare them by words.
+        let mut word: u64 = peek(at).filter(|_| at & 7 == 0)?;
+        for _ in 0..8 {
+            if word as u8 == 0 || state.has(State::NAME_SETTLED) {
+                return Some(state);
+            }
+            state = table.step(state, word as u8)?;
+            word >>= 8;
+        }
+        Self { enough: State::NAME_SETTLED, ..Self::string(binding, state, at + 8) }.run()
     }
 
     /// `length` bytes of kernel memory.

@@ -9,7 +9,8 @@ use guard_common::table::{State, Table};
 
 use crate::kernel::{Dentry, rename_sequence};
 use crate::maps::{BoundTable, DIRECTORIES, word};
-use crate::walk::{Landmark, Place, Walk};
+use crate::place::Place;
+use crate::walk::{Landmark, Walk};
 
 /// Agents with different tables share directories such as /usr/lib, so an inode has a few entries.
 const WAYS: usize = 4;

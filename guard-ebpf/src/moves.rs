@@ -9,8 +9,9 @@ use crate::case::{Case, Outcome, right};
 use crate::decide::{enforcing, is_exempt};
 use crate::kernel::{Dentry, global, repeat};
 use crate::maps::BoundTable;
+use crate::place::Place;
 use crate::scope::Subject;
-use crate::walk::{Landmark, Place, Walk};
+use crate::walk::{Landmark, Walk};
 
 #[repr(C)]
 pub struct Move {

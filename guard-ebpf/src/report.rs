@@ -10,10 +10,10 @@ use guard_common::limits::{
 use guard_common::report::{Report, flag};
 
 use crate::case::Case;
+use crate::filesystem::key_of;
 use crate::kernel::{Binprm, Dentry, Task, current_pid, global, now, opaque, repeat};
 use crate::maps::{CONTROL, REPORTS, TALLIES, word};
 use crate::scope::Subject;
-use crate::walk::key_of;
 
 /// The most that one copy adds: a name and its NUL.
 const PIECE: usize = 256;

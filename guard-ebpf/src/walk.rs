@@ -8,71 +8,12 @@ use guard_common::limits::{MAX_PATH_DEPTH, WALK_BUDGET};
 use guard_common::maps::Binding;
 use guard_common::report::Reason;
 use guard_common::table::{State, Table, fs_key, tag};
-use guard_common::verdict::Right;
 
 use crate::feed::Feed;
-use crate::kernel::{Dentry, SuperBlock, global, opaque, rename_sequence, repeat};
-use crate::maps::{BoundTable, FILESYSTEMS, lookup};
-
-mod magic {
-    pub const ANON_INODE: u32 = 0x0904_1934;
-    pub const BTRFS: u32 = 0x9123_683e;
-    pub const CIFS: u32 = 0xff53_4d42;
-    pub const DEVPTS: u32 = 0x1cd1;
-    pub const EXFAT: u32 = 0x2011_bab0;
-    pub const EXT4: u32 = 0xef53;
-    pub const HUGETLB: u32 = 0x9584_58f6;
-    pub const MQUEUE: u32 = 0x1980_0202;
-    pub const MSDOS: u32 = 0x4d44;
-    pub const NSFS: u32 = 0x6e73_6673;
-    pub const OVERLAY: u32 = 0x794c_7630;
-    pub const PIDFS: u32 = 0x5049_4446;
-    pub const PIPEFS: u32 = 0x5049_5045;
-    pub const PROC: u32 = 0x9fa0;
-    pub const RAMFS: u32 = 0x8584_58f6;
-    pub const SMB2: u32 = 0xfe53_4d42;
-    pub const SOCKFS: u32 = 0x534f_434b;
-    pub const SYSFS: u32 = 0x6265_6572;
-    pub const TMPFS: u32 = 0x0102_1994;
-    pub const XFS: u32 = 0x5846_5342;
-}
-
-/// Where a file stands: an automaton state, or the reason why it has none.
-#[derive(Clone, Copy)]
-#[repr(transparent)]
-pub struct Place(u64);
-
-impl Place {
-    /// A pipe, a memfd or the like. It has no state, but carries the flags of one.
-    const ANONYMOUS: Self = Self(
-        Self::lost(Reason::Anonymous).0
-            | (State::clear_flag(Right::Read)
-                | State::clear_flag(Right::Write)
-                | State::clear_flag(Right::Delete)
-                | State::clear_flag(Right::Map)) as u64,
-    );
-
-    pub const fn at(state: State) -> Self {
-        Self(state.0 as u64)
-    }
-
-    pub const fn lost(reason: Reason) -> Self {
-        Self((reason as u64) << 32)
-    }
-
-    /// Whether no layer objects to any of the rights whose clear flags are `rights`.
-    pub const fn is_clear(self, rights: u32) -> bool {
-        State(self.0 as u32).has(rights)
-    }
-
-    pub const fn reason(self) -> u8 {
-        (self.0 >> 32) as u8
-    }
-
-    pub const fn state(self) -> Option<State> {
-        if self.reason() == Reason::Policy as u8 { Some(State(self.0 as u32)) } else { None }
-    }
-}
+use crate::filesystem::{always_folds_case, has_stable_names, key_of, unlisted};
+use crate::kernel::{Dentry, global, opaque, rename_sequence, repeat};
+use crate::maps::BoundTable;
+use crate::place::Place;
 
 /// A directory whose state is known, for as long as nothing is renamed.
 #[derive(Clone, Copy)]
@@ -116,32 +57,6 @@ pub struct Walk {
     stable: bool,
     zero: [u8; 6],
     chunk: [Dentry; CHUNK as usize],
-}
-
-/// The table key of a filesystem, or `fs_key::NONE`.
-#[inline(always)]
-pub fn key_of(filesystem: SuperBlock, magic: u32) -> Option<u32> {
-    Some(match magic {
-        magic::PROC => fs_key::PROC,
-        magic::DEVPTS => fs_key::DEVPTS,
-        magic::SYSFS => fs_key::SYSFS,
-        magic::MQUEUE => fs_key::MQUEUE,
-        _ => lookup(&FILESYSTEMS, &filesystem.device()?).unwrap_or(fs_key::NONE),
-    })
-}
-
-/// The place of any file on a filesystem that no mount table lists.
-#[inline(always)]
-fn unlisted(filesystem: SuperBlock, magic: u32) -> Option<Place> {
-    use magic::*;
-    let anonymous = match magic {
-        PIPEFS | SOCKFS | ANON_INODE | NSFS | PIDFS => true,
-        TMPFS | HUGETLB | RAMFS => {
-            filesystem.is_internal()? || !filesystem.owner()?.is_initial()?
-        }
-        _ => false,
-    };
-    Some(if anonymous { Place::ANONYMOUS } else { Place::lost(Reason::UnknownFilesystem) })
 }
 
 impl Walk {
@@ -204,13 +119,11 @@ impl Walk {
         if key == fs_key::NONE {
             return unlisted(filesystem, magic).map(Some);
         }
-        use magic::*;
-        if matches!(magic, MSDOS | EXFAT | CIFS | SMB2) {
+        if always_folds_case(magic) {
             return Some(Some(Place::lost(Reason::CaseFolding)));
         }
         self.may_fold = filesystem.may_fold_case()?;
-        // Elsewhere a directory can change its name without a rename that this kernel sees.
-        self.stable = !self.may_fold && matches!(magic, EXT4 | XFS | BTRFS | TMPFS | OVERLAY);
+        self.stable = !self.may_fold && has_stable_names(magic);
         self.top = filesystem.root()?;
         self.depth = 0;
         self.state = table.step(State::ROOT, tag::FILE)?;
@@ -271,7 +184,7 @@ impl Walk {
         self.top = *self.chunk_entry(self.left);
         self.depth += 1;
         if !self.state.has(State::NAME_SETTLED) {
-            self.state = Feed::name(self.binding, self.state, self.top.name()?).run()?;
+            self.state = Feed::name(self.binding, table, self.state, self.top.name()?)?;
         }
         if !last || self.directory {
             self.state = table.step(self.state, b'/')?;

@@ -58,16 +58,7 @@ pub fn rust_src() -> Result<PathBuf> {
                 std::fs::create_dir_all(library.parent().expect("LIBRARY is nested"))?;
                 return host::run(Command::new("cp").arg("-r").arg(&in_sysroot).arg(library));
             }
-            let mut micromamba = Command::new("micromamba");
-            micromamba.args([
-                "create",
-                "--yes",
-                "--no-deps",
-                "--channel",
-                "conda-forge",
-                "--prefix",
-            ]);
-            host::run_quietly(micromamba.arg(dir.join("env")).arg(format!("rust-src={RUST}")))
+            host::conda(&format!("rust-src={RUST}"), &dir.join("env"), false)
         })
     })?;
     Ok(entry.join("env").join(LIBRARY))

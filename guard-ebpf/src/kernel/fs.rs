@@ -2,7 +2,7 @@
 
 use guard_common::offsets::ABSENT;
 
-use super::{UserNamespace, follow, load, load_pointer, offset, read};
+use super::{UserNamespace, follow, load, load_pointer, offset, peek, peek_pointer, read};
 
 pub const S_IFMT: u16 = 0o170_000;
 pub const S_IFIFO: u16 = 0o010_000;
@@ -75,18 +75,18 @@ impl Dentry {
 
     #[inline(always)]
     pub fn parent(self) -> Option<Self> {
-        follow(self.0 + offset!(dentry_parent)).map(Self)
+        peek_pointer(self.0 + offset!(dentry_parent)).map(Self)
     }
 
     /// The address of the name, which ends in NUL.
     #[inline(always)]
     pub fn name(self) -> Option<u64> {
-        follow(self.0 + offset!(dentry_name))
+        peek_pointer(self.0 + offset!(dentry_name))
     }
 
     #[inline(always)]
     pub fn super_block(self) -> Option<SuperBlock> {
-        follow(self.0 + offset!(dentry_super_block)).map(SuperBlock)
+        peek_pointer(self.0 + offset!(dentry_super_block)).map(SuperBlock)
     }
 
     #[inline(always)]
@@ -103,17 +103,17 @@ pub struct SuperBlock(pub u64);
 impl SuperBlock {
     #[inline(always)]
     pub fn device(self) -> Option<u32> {
-        read(self.0 + offset!(sb_device))
+        peek(self.0 + offset!(sb_device))
     }
 
     #[inline(always)]
     pub fn magic(self) -> Option<u32> {
-        read(self.0 + offset!(sb_magic))
+        peek(self.0 + offset!(sb_magic))
     }
 
     #[inline(always)]
     pub fn root(self) -> Option<Dentry> {
-        follow(self.0 + offset!(sb_root)).map(Dentry)
+        peek_pointer(self.0 + offset!(sb_root)).map(Dentry)
     }
 
     /// Whether only the kernel mounts it, as with the tmpfs behind memfds.
@@ -132,6 +132,6 @@ impl SuperBlock {
     #[inline(always)]
     pub fn may_fold_case(self) -> Option<bool> {
         let offset = offset!(sb_encoding);
-        Some(offset != u64::from(ABSENT) && read::<u64>(self.0 + offset)? != 0)
+        Some(offset != u64::from(ABSENT) && peek::<u64>(self.0 + offset)? != 0)
     }
 }

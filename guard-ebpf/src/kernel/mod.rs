@@ -1,7 +1,8 @@
 //! Typed views of the kernel's structures, and the means to read them.
 //!
 //! A view made from a hook's argument may use `load`, a plain load that the verifier checks against
-//! BTF. Any view may use `read`, which costs a helper call and so stays off the common path.
+//! BTF. Any view may use `read`, which costs a helper call and so stays off the common path, or
+//! `peek` for memory that is known to be there.
 
 mod fs;
 mod net;
@@ -12,7 +13,7 @@ use core::mem::MaybeUninit;
 
 use aya_ebpf::Global;
 use aya_ebpf::helpers::generated as helper;
-use guard_common::offsets::Offsets;
+use guard_common::offsets::{CAST_PLACEHOLDER, Offsets};
 
 pub use self::fs::*;
 pub use self::net::*;
@@ -23,6 +24,9 @@ pub static OFFSETS: Offsets = Offsets::UNSET;
 /// The address of `rename_lock`, whose first word counts renames and is odd during one.
 #[unsafe(no_mangle)]
 static RENAME_LOCK: Global<u64> = Global::new(0);
+/// The BTF id of a structure that starts with a word, or 0 if the kernel can't cast to it.
+#[unsafe(no_mangle)]
+static WORD_TYPE: Global<u32> = Global::new(0);
 
 /// The running kernel's offset of a member.
 macro_rules! offset {
@@ -57,6 +61,25 @@ pub fn read<T: Copy>(address: u64) -> Option<T> {
         (helper::bpf_probe_read_kernel(to, size_of::<T>() as u32, from) == 0)
             .then(|| value.assume_init())
     }
+}
+
+/// As [`read`], and from Linux 6.2 a plain load. There a bad address reads as 0, so this is only
+/// for objects that RCU or a reference keeps alive.
+#[inline(always)]
+pub fn peek<T: Copy>(address: u64) -> Option<T> {
+    let word_type = WORD_TYPE.load();
+    if word_type == 0 {
+        return read(address);
+    }
+    // SAFETY: the loader links this to `bpf_rdonly_cast`, which has this signature.
+    let cast: extern "C" fn(u64, u32) -> u64 =
+        unsafe { core::mem::transmute(CAST_PLACEHOLDER as usize) };
+    Some(load(cast(address, word_type)))
+}
+
+#[inline(always)]
+fn peek_pointer(address: u64) -> Option<u64> {
+    peek(address).filter(|&pointer| pointer != 0)
 }
 
 /// Reads a pointer that must not be null.
@@ -110,7 +133,7 @@ pub(crate) use global;
 
 #[inline(always)]
 pub fn rename_sequence() -> Option<u32> {
-    read(RENAME_LOCK.load())
+    peek(RENAME_LOCK.load())
 }
 
 #[inline(always)]

@@ -113,7 +113,7 @@ impl<'a> Btf<'a> {
 
     fn offset_of(&self, path: &str) -> Option<u32> {
         let mut names = path.split('.');
-        let root = *self.by_name.get(&(STRUCT, names.next()?.as_bytes()))?;
+        let root = self.structure_id(names.next()?)?;
         let (bits, _) = names.try_fold((0_u32, root), |(bits, id), name| {
             let (offset, kind) = self.member(id, name, &mut 256)?;
             Some((bits.checked_add(offset)?, kind))
@@ -129,9 +129,17 @@ impl<'a> Btf<'a> {
         found.or(absent).ok_or_else(|| Error::Missing(spellings.to_owned()))
     }
 
+    pub fn structure_id(&self, name: &str) -> Option<u32> {
+        self.by_name.get(&(STRUCT, name.as_bytes())).copied()
+    }
+
+    pub fn function_id(&self, name: &str) -> Option<u32> {
+        self.by_name.get(&(FUNC, name.as_bytes())).copied()
+    }
+
     /// The names of a function's parameters, if there is such a function.
     pub fn parameters(&self, function: &str) -> Option<Vec<&'a [u8]>> {
-        let function = self.resolve(*self.by_name.get(&(FUNC, function.as_bytes()))?)?;
+        let function = self.resolve(self.function_id(function)?)?;
         let prototype = self.resolve(function.target).filter(|found| found.kind == FUNC_PROTO)?;
         prototype.entries.chunks_exact(8).map(|at| string(self.strings, word(at, 0)?)).collect()
     }

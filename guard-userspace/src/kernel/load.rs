@@ -15,9 +15,9 @@ use sha2::{Digest, Sha256};
 use super::btf::Btf;
 use super::hooks::{self, Hook};
 use super::support::{self, BTF};
-use super::{Plain, pins};
+use super::{Plain, cast, pins};
 
-static OBJECT: &[u8] = aya::include_bytes_aligned!("../../bpf/guard.bpf.o");
+static OBJECT: &[u8] = include_bytes!("../../bpf/guard.bpf.o");
 
 /// Tells this build's programs from another's.
 pub fn object_hash() -> String {
@@ -69,6 +69,9 @@ pub fn attach(cgroup_root: &Path, debug: bool) -> anyhow::Result<(Ebpf, Vec<(Str
     let offsets = Plain(Offsets::find(|path| layout.offset(path))?);
     let (rename_lock, debug) = (rename_lock()?, u32::from(debug));
     let btf = aya::Btf::parse(&data, Endianness::default())?;
+    // aya needs the bytes aligned, as the system's allocator leaves them.
+    let mut code = OBJECT.to_vec();
+    let word_type = cast::link(&mut code, &layout);
 
     let mut loader = EbpfLoader::new();
     loader
@@ -76,11 +79,12 @@ pub fn attach(cgroup_root: &Path, debug: bool) -> anyhow::Result<(Ebpf, Vec<(Str
         .verifier_log_level(VerifierLogLevel::DEBUG)
         .override_global("OFFSETS", &offsets, true)
         .override_global("RENAME_LOCK", &rename_lock, true)
+        .override_global("WORD_TYPE", &word_type, true)
         .override_global("DEBUG", &debug, true);
     for name in PINNED {
         loader.map_pin_path(name, pins::map(name));
     }
-    let mut object = loader.load(OBJECT).map_err(explain).context("creating the guard's maps")?;
+    let mut object = loader.load(&code).map_err(explain).context("creating the guard's maps")?;
 
     let mut links = Vec::new();
     for hook in &hooks {

@@ -1,6 +1,7 @@
 //! Everything that talks to the kernel's BPF: loading, pins and maps.
 
 mod btf;
+mod cast;
 mod hooks;
 mod load;
 pub mod pins;
