@@ -20,6 +20,7 @@ mod daemon;
 #[cfg(test)]
 mod fuzz;
 mod kernel;
+mod memory;
 mod metrics;
 mod mounts;
 mod paths;

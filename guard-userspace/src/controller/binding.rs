@@ -1,21 +1,20 @@
 //! From a scope's policies to the table that the kernel judges it by.
 
-use std::hash::{Hash, Hasher};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, ensure};
 use guard_common::maps::Binding;
 use guard_common::verdict::{AGENT_LAYER, CEILING, Layers, with_floor};
-use sha2::{Digest, Sha256};
 
 use super::records::{Record, Role};
 use super::{Agent, Controller};
 use crate::config::Config;
 use crate::events::log_files;
+use crate::memory::release_memory;
 use crate::mounts::View;
 use crate::paths;
-use crate::policy::{Floor, Resolved, Stack, compile};
+use crate::policy::{Floor, Resolved, Stack, compile, digest};
 
 /// `path` with the symlinks resolved in the part of it that exists.
 fn real(path: &Path) -> PathBuf {
@@ -95,19 +94,6 @@ pub fn stack(record: &Record, mut below: Stack) -> anyhow::Result<Stack> {
     Ok(below)
 }
 
-/// Feeds a value's hash input to SHA-256. Two stacks must never pass for each other.
-struct Digester(Sha256);
-
-impl Hasher for Digester {
-    fn write(&mut self, bytes: &[u8]) {
-        self.0.update(bytes);
-    }
-
-    fn finish(&self) -> u64 {
-        unreachable!("the digest is taken from the SHA-256 state")
-    }
-}
-
 /// A scope's next table, not yet in force.
 pub struct Prepared {
     pub record: Record,
@@ -123,14 +109,15 @@ impl Controller {
 
     /// Takes one use of the table for `stack`, compiling it only if the kernel doesn't have it.
     pub(super) fn table(&mut self, stack: &Stack, view: &View) -> anyhow::Result<Binding> {
-        let mut digester = Digester(Sha256::new_with_prefix(view.digest));
-        stack.hash(&mut digester);
-        let inputs = digester.0.finalize().into();
+        let inputs = digest(&(view.digest, stack));
         match self.kernel.tables.reuse(&inputs, stack.enforcing) {
             Some(binding) => Ok(binding),
             None => {
                 let cells = compile(stack, &view.filesystems)?;
-                self.kernel.tables.acquire(inputs, &cells, stack.enforcing)
+                let binding = self.kernel.tables.acquire(inputs, &cells, stack.enforcing);
+                drop(cells);
+                release_memory();
+                binding
             }
         }
     }

@@ -64,7 +64,9 @@ fn targets(report: &Decoded, view: &View) -> (Vec<Target>, String) {
         && let Some(commands) = commands(report)
         && let Target::Command { names, args, .. } = &commands[0]
     {
-        let words: Vec<String> = names[..1].iter().chain(args).map(|it| from_bytes(it)).collect();
+        // The kernel calls a program that is run by its descriptor /dev/fd/N.
+        let name = &names[usize::from(report.text.starts_with(b"/dev/fd/"))];
+        let words: Vec<String> = [name].into_iter().chain(args).map(|it| from_bytes(it)).collect();
         return (commands.into(), command_line(&words));
     }
     if report.has(flag::ADDRESS)

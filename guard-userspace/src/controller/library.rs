@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, ensure};
 
 use crate::config::Config;
-use crate::policy::{self, Context, Parsed, Resolved};
+use crate::policy::{self, Context, Parsed, Recent, Resolved};
 use crate::users::User;
 
 pub struct Library {
@@ -20,6 +20,7 @@ pub struct Library {
     ceiling: Option<Parsed>,
     /// Lets scopes with equal policies share one copy.
     resolved: HashSet<Arc<Resolved>>,
+    recent: Recent,
 }
 
 /// Whether nobody but root can have written a policy's files.
@@ -57,10 +58,8 @@ impl Library {
                 Err(error) => errors.push(error),
             }
         }
-        Ok((
-            Self { dir, files, presets: HashMap::new(), ceiling, resolved: HashSet::new() },
-            errors,
-        ))
+        let (presets, resolved, recent) = Default::default();
+        Ok((Self { dir, files, presets, ceiling, resolved, recent }, errors))
     }
 
     /// The policy of that name or file as it is now. If it has gone bad, that is added to
@@ -102,7 +101,8 @@ impl Library {
         user: &User,
         context: &Context,
     ) -> anyhow::Result<Arc<Resolved>> {
-        Ok(self.share(user.act(|| parsed.resolve(context))??.into()))
+        let resolved = user.act(|| self.recent.resolve(parsed, context))??;
+        Ok(self.share(resolved))
     }
 
     /// The ceiling for one agent. Its `~` is the account's home, whatever the caller says.
@@ -114,9 +114,9 @@ impl Library {
         let Some(ceiling) = &self.ceiling else { return Ok(None) };
         let resolved = user.act(|| {
             let home = Context::discover(&user.home, None)?.home;
-            ceiling.resolve(&Context { home, ..context.clone() })
+            self.recent.resolve(ceiling, &Context { home, ..context.clone() })
         })?;
-        Ok(Some(self.share(resolved.context("in the administrator's ceiling")?.into())))
+        Ok(Some(self.share(resolved.context("in the administrator's ceiling")?)))
     }
 
     pub fn share(&mut self, policy: Arc<Resolved>) -> Arc<Resolved> {

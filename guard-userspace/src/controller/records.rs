@@ -20,6 +20,7 @@ const VERSION: u32 = 1;
 /// A policy in force.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Layer {
+    #[serde(serialize_with = "Resolved::serialize_again")]
     pub policy: Arc<Resolved>,
     /// The name or root-owned file that `reload` reads again.
     pub source: Option<String>,

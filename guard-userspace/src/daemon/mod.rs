@@ -19,6 +19,7 @@ use crate::control::protocol::Request;
 use crate::control::{Client, Door, Server};
 use crate::controller::{Handle, Options};
 use crate::kernel::support;
+use crate::memory::release_memory;
 use crate::{metrics, paths};
 
 /// Takes the lock that makes this the machine's only controller, if it is free.
@@ -126,15 +127,6 @@ async fn serve(
     // Answers and events that are on their way get out.
     tokio::task::yield_now().await;
     Ok(())
-}
-
-/// Loading needs the kernel's whole BTF in memory, which the allocator would otherwise keep.
-fn release_memory() {
-    #[cfg(target_env = "gnu")]
-    // SAFETY: the function has no preconditions.
-    unsafe {
-        libc::malloc_trim(0);
-    }
 }
 
 fn views(controller: &Handle) -> Views {

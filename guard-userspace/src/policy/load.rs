@@ -49,6 +49,15 @@ impl Parsed {
         &self.files
     }
 
+    /// Whether both were read from the same text, under the same names.
+    pub(super) fn is_same(&self, other: &Self) -> bool {
+        let mut units = self.units.iter().zip(&other.units);
+        let mut types = self.subagents.values().zip(other.subagents.values());
+        (&self.name, &self.hash, &self.files) == (&other.name, &other.hash, &other.files)
+            && units.all(|(a, b)| a.source.label == b.source.label)
+            && types.all(|(a, b)| a.is_same(b))
+    }
+
     /// Whether the preset `name` is this policy or a part of it.
     pub fn extends_preset(&self, name: &str) -> bool {
         self.units.iter().any(|unit| unit.source.label.strip_suffix(".toml") == Some(name))

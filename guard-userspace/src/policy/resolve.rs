@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use guard_common::verdict::{Op, Verdict};
 
 use super::context::Context;
+use super::digest::Memo;
 use super::error::Error;
 use super::limits::{MAX_EXPANDED_BYTES, MAX_PATTERNS};
 use super::load::{Parsed, Unit};
@@ -87,8 +88,16 @@ fn idle_exception(list: &List) -> Option<usize> {
 impl Parsed {
     /// Fills in the variables and resolves symlinks. It needs only lstat(2) and readlink(2).
     pub fn resolve(&self, context: &Context) -> Result<Resolved, Error> {
-        let resolved =
-            self.resolve_with(context, &mut Symlinks::default(), &mut Allowance::default())?;
+        self.resolve_through(context, &mut Symlinks::default())
+    }
+
+    /// All that this learns of the filesystem comes from `symlinks`.
+    pub(super) fn resolve_through(
+        &self,
+        context: &Context,
+        symlinks: &mut Symlinks,
+    ) -> Result<Resolved, Error> {
+        let resolved = self.resolve_with(context, symlinks, &mut Allowance::default())?;
         resolved.validate()?;
         Ok(resolved)
     }
@@ -111,6 +120,8 @@ impl Parsed {
             defaults: self.settings.defaults.map(|tier| tier.unwrap_or(Tier::Deny)),
             lists,
             subagents: BTreeMap::new(),
+            digest: Memo::default(),
+            json: Memo::default(),
         };
         follow_symlinks(&mut policy, symlinks);
         for (kind, parsed) in &self.subagents {

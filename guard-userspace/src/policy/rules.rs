@@ -1,12 +1,15 @@
 //! A resolved policy: plain rules, with no variable, brace or symlink left in them.
 
 use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
 use guard_common::verdict::{Op, Verdict};
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Serialize, Serializer};
+use serde_json::value::{RawValue, to_raw_value};
 
+use super::digest::{Memo, digest};
 use super::error::Error;
 use super::limits::{MAX_FILES, MAX_NAME_BYTES, MAX_PATTERN_BYTES};
 use super::pattern::Matcher;
@@ -79,7 +82,7 @@ impl Key {
 
 /// A policy for one user and workspace. It may come from an untrusted client: see
 /// [`Resolved::validate`].
-#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resolved {
     pub(super) name: String,
     pub(super) hash: String,
@@ -89,6 +92,19 @@ pub struct Resolved {
     pub(super) defaults: [Tier; Key::WITH_DEFAULT.len()],
     pub(super) lists: Vec<List>,
     pub(super) subagents: BTreeMap<String, Resolved>,
+    #[serde(skip)]
+    pub(super) digest: Memo<[u8; 32]>,
+    #[serde(skip)]
+    pub(super) json: Memo<Option<Box<RawValue>>>,
+}
+
+impl Hash for Resolved {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let Self { name, hash, files, audit, defaults, lists, subagents, digest: memo, json: _ } =
+            self;
+        let whole = (name, hash, files, audit, defaults, lists, subagents);
+        hasher.write(memo.0.get_or_init(|| digest(&whole)));
+    }
 }
 
 /// One list of one file: the reach of a `!` pattern.
@@ -174,6 +190,14 @@ impl Resolved {
             let rule = list.rules.iter().find(|rule| rule.any.contains(&Matcher::Own))?;
             Some(list.cite(rule))
         })
+    }
+
+    /// Serialises it as JSON, keeping the text for the next time.
+    pub fn serialize_again<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match self.json.0.get_or_init(|| to_raw_value(self).ok()) {
+            Some(json) => json.serialize(serializer),
+            None => self.serialize(serializer),
+        }
     }
 
     /// Checks what [`Parsed::resolve`](super::Parsed::resolve) guarantees but a client could forge.

@@ -17,11 +17,21 @@ pub(super) struct Hop {
     pub path: Option<PathBuf>,
 }
 
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 enum Entry {
     Link(PathBuf),
     Other,
     Missing,
+}
+
+impl Entry {
+    fn at(path: &Path) -> Self {
+        match fs::read_link(path) {
+            Ok(target) => Self::Link(target),
+            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Self::Other,
+            Err(_) => Self::Missing,
+        }
+    }
 }
 
 /// Remembers what it has looked at, since rules share most of their directories.
@@ -36,6 +46,11 @@ pub fn real_path(path: &Path) -> PathBuf {
 impl Symlinks {
     pub fn hops(&mut self, path: &Path) -> Vec<Hop> {
         self.walk(path).0
+    }
+
+    /// Whether every path that it has looked at still looks the same.
+    pub fn are_unchanged(&self) -> bool {
+        self.0.iter().all(|(path, entry)| Entry::at(path.as_ref()) == *entry)
     }
 
     fn walk(&mut self, path: &Path) -> (Vec<Hop>, PathBuf) {
@@ -88,11 +103,7 @@ impl Symlinks {
         if let Some(entry) = self.0.get(path.as_os_str()) {
             return entry.clone();
         }
-        let entry = match fs::read_link(path) {
-            Ok(target) => Entry::Link(target),
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Entry::Other,
-            Err(_) => Entry::Missing,
-        };
+        let entry = Entry::at(path);
         self.0.insert(path.into(), entry.clone());
         entry
     }

@@ -57,8 +57,7 @@ fn every_way_to_start_a_command_meets_the_same_rule() {
     assert_eq!(events.iter().map(|event| event.count).sum::<u64>(), 8, "{events:#?}");
     for event in events {
         assert_eq!([&event.verdict, &event.op], ["deny", "command"]);
-        // An exec by descriptor has no name of its own, so the first word varies.
-        assert!(event.target.ends_with(" -rf data"), "{event:?}");
+        assert_eq!(event.target, "rm -rf data");
         assert_eq!(event.pattern(), Some("rm -rf data"), "{event:?}");
     }
     shell(DEV, "cd ~/work; ./clean.sh").ran().ok();

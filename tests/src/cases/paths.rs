@@ -14,6 +14,7 @@ cases!(
     other_spellings_of_a_path_get_its_verdict,
     a_rule_on_a_symlink_holds_by_both_names,
     an_allow_rule_follows_no_symlink_that_the_agent_could_have_made,
+    a_symlink_that_changes_between_runs_is_followed_afresh,
     a_workspace_with_glob_characters_is_literal,
     a_directory_renamed_from_outside_takes_the_rules_of_its_new_name,
     two_agents_in_one_directory_keep_their_own_verdicts,
@@ -129,6 +130,20 @@ fn an_allow_rule_follows_no_symlink_that_the_agent_could_have_made() {
     scratch.symlink("cache", &scratch.path("~/private"));
     let agent = Agent::new(&scratch).rules("[allow]\nread = ['${workspace}/cache/**']");
     Pair::new(&agent, &scratch).denies(Call::Read(key));
+}
+
+/// The daemon remembers what a named policy resolved to.
+fn a_symlink_that_changes_between_runs_is_followed_afresh() {
+    Daemon::shared();
+    let scratch = Scratch::new();
+    let agent = Agent::new(&scratch).named_policy("workspace");
+    scratch.write("first", "");
+    scratch.write("second", "");
+    agent.sh("cat first second").ok();
+    for (secret, open) in [("first", "second"), ("second", "first")] {
+        shell(DEV, &format!("ln -sfn work/{secret} ~/.netrc")).ran().ok();
+        agent.sh(&format!("cat {open}; ! cat {secret}")).ok();
+    }
 }
 
 fn a_workspace_with_glob_characters_is_literal() {

@@ -18,12 +18,17 @@ impl Phone {
     }
 
     fn with_token(token: &str, mode: u32) -> Self {
+        Self::with(token, mode, None)
+    }
+
+    /// `url` takes the place of the server's.
+    fn with(token: &str, mode: u32, url: Option<String>) -> Self {
         let (runtime, server) = (Runtime::new().unwrap(), Server::default());
         let dir = tempfile::tempdir().unwrap();
         let token_file = dir.path().join("token");
         fs::write(&token_file, format!("{token}\r\n")).unwrap();
         fs::set_permissions(&token_file, fs::Permissions::from_mode(mode)).unwrap();
-        let api_url = server.start(&runtime);
+        let api_url = url.unwrap_or_else(|| server.start(&runtime));
         let telegram = Some(Telegram { token_file, chat: CHAT, users: vec![OWNER], api_url });
         let desk = Desk::with(Config { telegram, ..quiet_config() }, dir);
         desk.serve(no_views());
@@ -172,4 +177,16 @@ fn a_bad_token_is_reported_but_never_shown() {
         assert!(problem.contains(expected) && !problem.contains("s3cret"), "{problem}");
         phone.desk.answer(ALICE, &id, Answer::Once).unwrap();
     }
+}
+
+#[test]
+fn an_https_url_gets_a_tls_handshake() {
+    let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+    let url = format!("https://{}", listener.local_addr().unwrap());
+    let _phone = Phone::with(TOKEN, 0o600, Some(url));
+    listener.set_nonblocking(true).unwrap();
+    let (mut stream, _) = eventually("a connection", || listener.accept().ok());
+    let mut record = [0; 2];
+    std::io::Read::read_exact(&mut stream, &mut record).unwrap();
+    assert_eq!(record, [0x16, 3]);
 }

@@ -183,6 +183,36 @@ fn no_rule_is_widened_by_a_link_that_the_agent_could_have_made() {
     assert_eq!(policy.warnings(&dir.context("work")).len(), 3);
 }
 
+#[test]
+fn a_remembered_resolution_serves_only_while_nothing_it_rests_on_has_changed() {
+    let dir = Dir::new();
+    dir.write("work/file", "");
+    dir.write("other/file", "");
+    dir.policy("p.toml", "deny.read = ['~/keys/id', '${workspace}/secret']");
+    let (mut recent, mut seen) = (Recent::default(), Vec::new());
+    let mut expect_new = |workspace: &str| {
+        let (parsed, context) = (dir.load("p.toml").unwrap(), dir.context(workspace));
+        let policy = recent.resolve(&parsed, &context).unwrap();
+        assert_eq!(*policy, parsed.resolve(&context).unwrap());
+        let again = recent.resolve(&dir.load("p.toml").unwrap(), &context).unwrap();
+        assert!(std::sync::Arc::ptr_eq(&policy, &again));
+        assert!(!seen.contains(&digest(&policy)));
+        seen.push(digest(&policy));
+    };
+    expect_new("work");
+    expect_new("other");
+    // The directory was missing, so nothing in it had been looked at.
+    dir.link("keys/id", "../first");
+    expect_new("work");
+    fs::remove_file(dir.root.join("keys/id")).unwrap();
+    dir.link("keys/id", "../second");
+    expect_new("work");
+    dir.link("second", "third");
+    expect_new("work");
+    dir.policy("p.toml", "deny.write = ['~/keys/id', '${workspace}/secret']");
+    expect_new("work");
+}
+
 fn repository_with_worktree() -> Dir {
     let dir = Dir::new();
     for file in ["HEAD", "objects/pack/x", "modules/sub/HEAD", "modules/sub/objects/x"] {
