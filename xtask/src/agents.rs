@@ -9,10 +9,13 @@ use crate::payload::Payload;
 use crate::{cache, host};
 
 /// A case whose name has the first column gets that package. docs/agents.md names the versions.
-const PACKAGES: [(&str, &str); 2] = [
+const PACKAGES: [(&str, &str); 3] = [
     ("real_claude", "@anthropic-ai/claude-code-linux-x64@2.1.358"),
     ("real_codex", "@openai/codex@0.177.3"),
+    ("real_openclaw", "openclaw@2026.9.6"),
 ];
+/// OpenClaw needs a newer Node than Debian's.
+const NODE: &str = "nodejs=24.16.0";
 
 /// Adds what the named test cases need. `cases` holds every case that this guest will run.
 pub fn add_to(payload: &mut Payload, cases: &[String]) -> Result<()> {
@@ -23,6 +26,12 @@ pub fn add_to(payload: &mut Payload, cases: &[String]) -> Result<()> {
         })?;
         // Where `npm install --global` puts them, and so where the presets expect them.
         payload.copy(&installed.join("lib/node_modules"), "lib/node_modules")?;
+    }
+    if is_wanted("real_openclaw") {
+        let node = cache::entry("node", &[NODE], |dir| {
+            host::step(&format!("Downloading {NODE}"), || host::conda(NODE, &dir.join("env"), true))
+        })?;
+        payload.copy(&node.join("env"), "node")?;
     }
     Ok(())
 }

@@ -127,3 +127,11 @@ pub fn install(packages: &[&str]) -> Result<()> {
         )
     })
 }
+
+/// Installs a package of conda-forge into `prefix`.
+pub fn conda(package: &str, prefix: &Path, with_dependencies: bool) -> Result<()> {
+    ensure!(has_program("micromamba"), "{package} comes from conda-forge: install micromamba");
+    let mut micromamba = Command::new("micromamba");
+    micromamba.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(prefix);
+    run_quietly(micromamba.args((!with_dependencies).then_some("--no-deps")).arg(package))
+}

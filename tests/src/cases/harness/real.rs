@@ -11,11 +11,13 @@ cases!(LONG.if_set("SLOW") =>
     real_codex_edits_and_its_sandboxed_subagent_is_named,
     real_codex_without_its_sandbox_names_the_subagent,
 );
+cases!(LONG.timeout(3000).if_set("SLOW") => real_openclaw_edits_and_its_subagent_is_named);
 
 const CLAUDE: &str = "/usr/local/lib/node_modules/@anthropic-ai/claude-code-linux-x64/claude";
 /// What the package's Node launcher starts.
 const CODEX: &str = "/usr/local/lib/node_modules/@openai/codex/node_modules/\
     @openai/codex-linux-x64/vendor/x86_64-unknown-linux-musl/bin/codex";
+const OPENCLAW: &str = "/usr/local/lib/node_modules/openclaw";
 const SECRET: &str = "TOKEN=hunter2";
 
 fn project() -> Scratch {
@@ -133,4 +135,54 @@ fn codex(sandbox: &str) {
     assert!(!scratch.exists("by-subagent"), "the type's policy didn't apply");
     assert!(heard.contains("a  b|") && heard.contains("exited with code 3"));
     assert!(heard.contains("own-rule"), "Codex's own rule no longer decides");
+}
+
+fn real_openclaw_edits_and_its_subagent_is_named() {
+    let scratch = project();
+    let model = Model::start(
+        vec![
+            ("write", json!({"path": "notes.txt", "content": "edited"})),
+            ("sessions_spawn", json!({"task": "Look around"})),
+        ],
+        vec![("exec", json!({"command": "mkdir by-subagent; cat .env", "yieldMs": 120_000}))],
+    );
+    let provider = json!({"baseUrl": format!("http://127.0.0.1:{}", model.port), "apiKey": "test",
+        "api": "anthropic-messages", "models": [{"id": "m", "name": "m"}]});
+    let config = json!({
+        "gateway": {"mode": "local", "bind": "loopback", "auth": {"mode": "token", "token": "t"},
+            "http": {"endpoints": {"chatCompletions": {"enabled": true}}}},
+        "tools": {"toolSearch": false},
+        "models": {"providers": {"test": provider}},
+        "agents": {"defaults": {"model": {"primary": "test/m"}, "workspace": scratch.workspace}},
+    });
+    scratch.write("~/.openclaw/openclaw.json", config.to_string());
+    scratch.symlink("~/bin/openclaw", &format!("{OPENCLAW}/openclaw.mjs"));
+    let path = "PATH=~/bin:/usr/local/node/bin:$PATH";
+    sh(&format!("{path} node {OPENCLAW}/scripts/postinstall-bundled-plugins.mjs"));
+    shell(DEV, &format!("{path} agent-guard hook openclaw --install")).ran().ok();
+
+    let agent = agent(&scratch, "openclaw", &model, "subagent");
+    let message =
+        json!({"model": "openclaw", "messages": [{"role": "user", "content": MAIN_TASK}]});
+    let script = format!(
+        "export {path} SHELL=/bin/bash
+         openclaw gateway run --port 8112 &
+         until curl -sf 127.0.0.1:8112/readyz; do kill -0 $!; sleep 10; done
+         curl -sS 127.0.0.1:8112/v1/chat/completions -H 'Authorization: Bearer t' --json '{message}'
+         wait"
+    );
+    let mut gateway = agent.command(&["bash", "-ec", &script]).spawn().unwrap();
+    // Under emulation the start alone outlasts `wait_until`. The case's time-out ends this.
+    while !model.heard_by_subagent().contains("tool_result") {
+        assert_eq!(gateway.try_wait().unwrap(), None, "the gateway has ended");
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
+    guard(DEV, &["kill", &agent.id]).ok();
+    gateway.wait().unwrap();
+
+    let id = expect_subagent_denial(&agent, &scratch, &model.heard_by_subagent());
+    let uuid = id.strip_prefix("main/").expect("the subagent isn't below its agent");
+    assert!(model.heard_by_main().contains(uuid), "OpenClaw doesn't know the id {uuid}");
+    assert_eq!(scratch.read("notes.txt"), "edited");
+    assert!(!scratch.exists("by-subagent"), "the type's policy didn't apply");
 }
