@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use crate::support::*;
 
-cases!(Needs::PLAIN.timeout(3000).if_set("UNPROVEN") => its_tests_differ_only_where_the_guard_means_them_to);
+cases!(Needs::PLAIN.timeout(3000) => its_tests_differ_only_where_the_guard_means_them_to);
 
 /// Prints `OUTCOME TEST` for each test of the modules or classes that it is given.
 const DRIVER: &str = include_str!("cpython_driver.py");

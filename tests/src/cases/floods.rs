@@ -10,7 +10,7 @@ use crate::support::daemon::{AGENT_SOCKET, CONTROL_SOCKET, EVENT_LOG};
 use crate::support::*;
 
 cases!(Needs::PLAIN.timeout(3000) => a_flood_is_counted_exactly_and_drowns_no_other_agent);
-cases!(Needs::PLAIN.timeout(3000).if_set("UNPROVEN") => a_thousand_scopes_work_at_once);
+cases!(Needs::PLAIN.timeout(3000) => a_thousand_scopes_work_at_once);
 cases!(
     a_stuck_reader_holds_nobody_up,
     garbage_on_the_sockets_holds_nobody_up,

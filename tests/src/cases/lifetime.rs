@@ -14,7 +14,7 @@ cases!(
     an_upgrade_across_layouts_leaves_no_gap,
     with_the_daemon_dead_override_kill_and_unload_work,
 );
-cases!(Needs::PLAIN.if_set("UNPROVEN") => ended_agents_leave_nothing_behind);
+cases!(Needs::PLAIN.timeout(900) => ended_agents_leave_nothing_behind);
 
 /// Two processes of one agent, which keep writing where they may and where they may not.
 struct Writers {
@@ -213,7 +213,10 @@ fn with_the_daemon_dead_override_kill_and_unload_work() {
 }
 
 fn ended_agents_leave_nothing_behind() {
-    let (_daemon, scratch, _agent) = start();
+    let (_daemon, scratch, first) = start();
+    let has_series = || Metrics::scrape().get("denials_total", &[("agent", &first.id)]).is_some();
+    first.sh("touch ~/outside").fails();
+    assert!(has_series());
     let run_some = |count| {
         for n in 0..count {
             let agent = Agent::new(&scratch).rules(&format!("[deny]\nread = ['**/{n}']"));
@@ -236,4 +239,6 @@ fn ended_agents_leave_nothing_behind() {
     wait_until("records, descriptors and maps to go", || {
         leftovers().iter().zip(before).all(|(&now, before)| now <= before)
     });
+    // A series stays for two minutes, so that its last value is scraped.
+    wait_until("the first agent's series to go", || !has_series());
 }

@@ -9,6 +9,7 @@ cases!(
     passes_on_streams_and_status,
     passes_on_signals,
     passes_on_the_terminal_and_sums_up_afterwards,
+    a_command_that_suspends_itself_comes_back_with_fg,
     refuses_a_bad_policy_or_workspace_or_root,
     under_sudo_the_agent_is_the_invoking_user,
     audit_mode_blocks_nothing_and_reports,
@@ -54,6 +55,15 @@ fn passes_on_signals() {
     assert_eq!(run.wait().unwrap().code(), Some(42));
 }
 
+fn tmux(args: &[&str]) -> String {
+    command(DEV, &["tmux"]).args(args).ran().ok().stdout
+}
+
+/// Waits until the terminal shows `text`, and returns all that it shows.
+fn expect(text: &str) -> String {
+    wait_for(text, || Some(tmux(&["capture-pane", "-pJ"])).filter(|screen| screen.contains(text)))
+}
+
 fn passes_on_the_terminal_and_sums_up_afterwards() {
     let (scratch, agent) = start();
     scratch.write(
@@ -63,12 +73,6 @@ fn passes_on_the_terminal_and_sums_up_afterwards() {
             agent.policy.unwrap()
         ),
     );
-    let tmux = |args: &[&str]| command(DEV, &["tmux"]).args(args).ran().ok().stdout;
-    let expect = |text: &str| {
-        wait_for(text, || {
-            Some(tmux(&["capture-pane", "-pJ"])).filter(|screen| screen.contains(text))
-        })
-    };
     tmux(&["new-session", "-d", "-c", &scratch.workspace, "bash session"]);
     expect("guarded>");
     tmux(&["send-keys", "cat .env; sh -c 'echo $((6 * 7)); exec sleep 600'", "Enter"]);
@@ -79,6 +83,21 @@ fn passes_on_the_terminal_and_sums_up_afterwards() {
     expect("^C\nguarded>");
     tmux(&["send-keys", "exit 3", "Enter"]);
     assert!(expect("status 3").contains("**/.env"));
+    tmux(&["kill-server"]);
+}
+
+/// As a full-screen program does on Ctrl-Z, with the terminal's own signals off.
+fn a_command_that_suspends_itself_comes_back_with_fg() {
+    let (scratch, _) = start();
+    scratch.write("editor", "kill -TSTP $$; echo resumed; read line; echo got-$line; exit 4");
+    tmux(&["new-session", "-d", "-c", &scratch.workspace, "PS1='outer> ' bash --norc"]);
+    expect("outer>");
+    tmux(&["send-keys", "agent-guard run -- sh editor", "Enter"]);
+    expect("Stopped");
+    tmux(&["send-keys", "fg; echo status-$?", "Enter"]);
+    expect("resumed");
+    tmux(&["send-keys", "text", "Enter"]);
+    assert!(expect("status-4").contains("got-text"));
     tmux(&["kill-server"]);
 }
 
@@ -172,7 +191,7 @@ fn without_a_daemon_a_missing_prerequisite_is_named() {
     // As in a container, where root may not load programs.
     let mut confined = command(ROOT, &["setpriv", "--bounding-set=-bpf,-sys_admin,-perfmon"]);
     confined.args(["agent-guard", "run", "--user", "dev", "--", "touch", "started"]);
-    confined.current_dir(&scratch.workspace).ran().exits(125);
+    confined.current_dir(&scratch.workspace).ran().exits(125).says("refuses to load");
     assert!(!scratch.exists("started"));
 }
 

@@ -15,6 +15,8 @@ cases!(
     anything_else_asks,
     python_cannot_do_what_rm_may_not,
 );
+// Slow to start, and no different from one kernel to the next.
+cases!(Needs::PLAIN.only("6.12") => node_npm_and_pip_run_without_a_question);
 
 fn assistant() -> (Scratch, Agent) {
     let (scratch, agent) = setup("");
@@ -67,6 +69,11 @@ fn safe_commands_run_without_a_question() {
         "python3 -c 'print(1)'",
     ];
     expect_all(&agent, &lines, 0);
+}
+
+fn node_npm_and_pip_run_without_a_question() {
+    let (_scratch, agent) = assistant();
+    expect_all(&agent, &["node -p 1", "npm --version", "pip --version"], 0);
 }
 
 fn safe_commands_are_still_bound_by_the_file_and_network_rules() {

@@ -5,7 +5,7 @@ use std::path::Path;
 use super::*;
 
 cases!(musl_and_python_resolve_only_allowed_names, nscd_is_no_way_round);
-cases!(Needs::PLAIN.timeout(1200).if_set("UNPROVEN") =>
+cases!(Needs::PLAIN.timeout(1200) =>
     curl_and_git_reach_only_allowed_names,
     node_and_go_reach_only_allowed_names,
     pip_reaches_only_allowed_names,

@@ -4,7 +4,7 @@ use super::*;
 
 cases!(make_and_gcc_build_a_program_that_runs);
 cases!(SLOW => a_first_cargo_build_works);
-cases!(SLOW.if_set("UNPROVEN") =>
+cases!(SLOW =>
     toolchains_and_settings_in_the_home_directory_work,
     pip_installs_into_an_environment_called_dot_env,
     npm_installs_every_file_of_a_package,
