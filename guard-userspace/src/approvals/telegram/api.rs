@@ -10,7 +10,6 @@ use anyhow::{Context, ensure};
 use serde::Deserialize;
 use serde::de::DeserializeOwned;
 use serde_json::Value;
-use ureq::tls::TlsConfig;
 
 use crate::approvals::config::Telegram;
 use crate::approvals::on_thread;
@@ -56,10 +55,7 @@ impl Api {
     pub fn new(config: &Telegram) -> anyhow::Result<Self> {
         let path = &config.token_file;
         let token = read_token(path).with_context(|| path.display().to_string())?;
-        let cryptography = rustls::crypto::ring::default_provider().into();
-        let tls = TlsConfig::builder().unversioned_rustls_crypto_provider(cryptography).build();
         let mut client = ureq::Agent::config_builder()
-            .tls_config(tls)
             .http_status_as_error(false)
             .max_redirects(0)
             .timeout_global(Some(POLL * 2));
