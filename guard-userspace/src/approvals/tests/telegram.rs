@@ -183,7 +183,8 @@ fn a_bad_token_is_reported_but_never_shown() {
 fn an_https_url_gets_a_tls_handshake() {
     let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("https://{}", listener.local_addr().unwrap());
-    let _phone = Phone::with(TOKEN, 0o600, Some(url));
+    let phone = Phone::with(TOKEN, 0o600, Some(url));
+    phone.desk.ask_to_read(ALICE, "/a");
     listener.set_nonblocking(true).unwrap();
     let (mut stream, _) = eventually("a connection", || listener.accept().ok());
     let mut record = [0; 2];
