@@ -1,3 +1,8 @@
+// The unwinder, linked in. Loading it from libgcc_s would slow the start of every `run`.
+#[cfg(target_env = "gnu")]
+#[link(name = "gcc_eh", kind = "static", modifiers = "-bundle")]
+unsafe extern "C" {}
+
 fn main() -> std::process::ExitCode {
     guard_userspace::cli::main()
 }

@@ -19,6 +19,18 @@ struct Resolution {
     policy: Arc<Resolved>,
 }
 
+/// Most rules are the same in every workspace, so each is kept in memory once.
+fn share_rules(policy: &mut Resolved, kin: &Resolved) {
+    for (list, kin) in policy.lists.iter_mut().zip(&kin.lists) {
+        let rules = list.rules.iter_mut().chain(&mut list.exceptions);
+        for (rule, kin) in rules.zip(kin.rules.iter().chain(&kin.exceptions)) {
+            if rule == kin {
+                *rule = kin.clone();
+            }
+        }
+    }
+}
+
 /// Most recently used first.
 #[derive(Default)]
 pub struct Recent(VecDeque<Resolution>);
@@ -34,7 +46,11 @@ impl Recent {
             Some(resolution) => resolution,
             None => {
                 let mut symlinks = Symlinks::default();
-                let policy = parsed.resolve_through(context, &mut symlinks)?.into();
+                let mut policy = parsed.resolve_through(context, &mut symlinks)?;
+                if let Some(kin) = self.0.iter().find(|it| it.parsed.is_same(parsed)) {
+                    share_rules(&mut policy, &kin.policy);
+                }
+                let policy = policy.into();
                 Resolution { parsed: parsed.clone(), context: context.clone(), symlinks, policy }
             }
         };

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::mem::discriminant;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use guard_common::verdict::{Op, Verdict};
 
@@ -60,7 +61,7 @@ pub(super) fn expand(
                 return Err(error.at(source.place(&text.span)));
             }
             let line = source.line(text.span.start);
-            let rule = Rule { pattern: text.value.clone(), line, any, unfollowed: None };
+            let rule = Arc::new(Rule { pattern: text.value.clone(), line, any, unfollowed: None });
             if exception.is_some() {
                 list.exceptions.push(rule);
                 exception_spans.push(&text.span);
@@ -159,20 +160,24 @@ fn follow_symlinks(policy: &mut Resolved, symlinks: &mut Symlinks) {
     }
 }
 
-fn add_names(rule: &mut Rule, symlinks: &mut Symlinks, mut follows: impl FnMut(&Path) -> bool) {
+fn add_names(
+    rule: &mut Arc<Rule>,
+    symlinks: &mut Symlinks,
+    mut follows: impl FnMut(&Path) -> bool,
+) {
     for index in 0..rule.any.len() {
         let Matcher::Path(glob) = &rule.any[index] else { continue };
         let mut aliases = Vec::new();
         for hop in symlinks.hops(&glob.literal_part()) {
             if !follows(&hop.link) {
-                rule.unfollowed = Some(hop.link.display().to_string());
+                Arc::make_mut(rule).unfollowed = Some(hop.link.display().to_string());
                 break;
             }
             aliases.extend(hop.path.map(|path| Matcher::Path(glob.with_literal_part(&path))));
         }
         for alias in aliases {
             if !rule.any.contains(&alias) {
-                rule.any.push(alias);
+                Arc::make_mut(rule).any.push(alias);
             }
         }
     }

@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
 use guard_common::verdict::{Op, Verdict};
@@ -113,8 +114,8 @@ pub(super) struct List {
     pub tier: Tier,
     pub key: Key,
     pub file: String,
-    pub rules: Vec<Rule>,
-    pub exceptions: Vec<Rule>,
+    pub rules: Vec<Arc<Rule>>,
+    pub exceptions: Vec<Arc<Rule>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
