@@ -32,7 +32,7 @@ const GROUPS: [(&str, &str, &str); 11] = [
     ("cpython::", "stress", "6.1"),
     ("floods::", "stress", "6.1"),
     ("lifetime::", "stress", "6.1"),
-    ("names::", "names", "6.1"),
+    ("names::", "names", "6.12"),
 ];
 
 fn is_selected(case: &Case) -> bool {

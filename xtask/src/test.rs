@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::image::Kernel;
 use crate::payload::{self, Payload};
-use crate::vm::Vm;
+use crate::vm::{self, Vm};
 use crate::{agents, host};
 
 pub const BINARIES: &[&str] = &["agent-guard", "guard-tests"];
@@ -153,7 +153,8 @@ fn in_guest(
 
     let place = format!("[{kernel} {guest}]");
     eprintln!("==> {place} Booting a guest for {} tests", cases.len());
-    let vm = Vm { kernel_args: vec![kernel_args.into()], ..Vm::new(kernel) };
+    let icount = agents::need_a_slow_clock(&cases) && !vm::has_kvm();
+    let vm = Vm { kernel_args: vec![kernel_args.into()], icount, ..Vm::new(kernel) };
     let outcome = vm.run(payload, &script, |line| {
         println!("{place} {line}");
         tally.read(&place, line);

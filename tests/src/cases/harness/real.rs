@@ -157,7 +157,8 @@ fn real_openclaw_edits_and_its_subagent_is_named() {
     });
     scratch.write("~/.openclaw/openclaw.json", config.to_string());
     scratch.symlink("~/bin/openclaw", &format!("{OPENCLAW}/openclaw.mjs"));
-    let path = "PATH=~/bin:/usr/local/node/bin:$PATH";
+    // That Node looks for its settings where it was installed, on the host.
+    let path = "PATH=~/bin:/usr/local/node/bin:$PATH OPENSSL_CONF=/dev/null";
     sh(&format!("{path} node {OPENCLAW}/scripts/postinstall-bundled-plugins.mjs"));
     shell(DEV, &format!("{path} agent-guard hook openclaw --install")).ran().ok();
 
