@@ -21,9 +21,10 @@ fn setting(name: &str) -> Option<String> {
 
 /// Slow groups, each with a guest of its own and one kernel, which keeps the suite short.
 /// `GUARD_TEST_BOTH` runs them on both.
-const GROUPS: [(&str, &str, &str); 11] = [
+const GROUPS: [(&str, &str, &str); 12] = [
     ("ask::", "asking", "6.12"),
     ("commands::", "asking", "6.12"),
+    ("harness::real::real_openclaw", "slow-clock", "6.12"),
     ("harness::", "agents", "6.12"),
     ("subagents::", "agents", "6.12"),
     ("differential::", "work", "6.12"),

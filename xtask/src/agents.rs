@@ -17,11 +17,6 @@ const PACKAGES: [(&str, &str); 3] = [
 /// OpenClaw needs a newer Node than Debian's.
 const NODE: &str = "nodejs=24.16.0";
 
-/// OpenClaw gives its own threads 5 seconds to start, which emulation in real time can't meet.
-pub fn need_a_slow_clock(cases: &[String]) -> bool {
-    cases.iter().any(|case| case.contains("real_openclaw"))
-}
-
 /// Adds what the named test cases need. `cases` holds every case that this guest will run.
 pub fn add_to(payload: &mut Payload, cases: &[String]) -> Result<()> {
     let is_wanted = |name: &str| cases.iter().any(|case| case.contains(name));

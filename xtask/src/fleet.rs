@@ -20,7 +20,7 @@ use crate::vm::{Nic, Vm};
 
 #[derive(clap::Args, Default)]
 pub struct Args {
-    /// Run only these parts [default: all but `recovery` and `lsm`]
+    /// Run only these parts [default: all]
     parts: Vec<Part>,
     /// Run every part, and each on both kernels
     #[arg(long, conflicts_with = "parts")]
@@ -43,8 +43,7 @@ enum Part {
 
 impl Args {
     fn wants(&self, part: Part) -> bool {
-        let by_default = self.parts.is_empty() && !matches!(part, Part::Recovery | Part::Lsm);
-        self.all || by_default || self.parts.contains(&part)
+        self.parts.is_empty() || self.parts.contains(&part)
     }
 }
 

@@ -14,14 +14,19 @@ use crate::{agents, host};
 
 pub const BINARIES: &[&str] = &["agent-guard", "guard-tests"];
 
+/// A guest whose clock counts instructions if it is emulated. OpenClaw gives its own threads
+/// 5 seconds to start, which emulation in real time can't meet.
+const SLOW_CLOCK: &str = "slow-clock";
+
 /// The kinds of guest that a case can ask for, by the runner's names, with their kernel arguments.
-const GUESTS: [(&str, &str); 7] = [
+const GUESTS: [(&str, &str); 8] = [
     ("plain", "preempt=full"),
     ("asking", "preempt=full"),
     ("agents", "preempt=full"),
     ("work", "preempt=full"),
     ("stress", "preempt=full"),
     ("names", "preempt=full"),
+    (SLOW_CLOCK, "preempt=full"),
     // Ubuntu's default: BPF programs attach, and enforce nothing.
     ("no-bpf-lsm", "lsm=landlock,lockdown,yama,integrity,apparmor"),
 ];
@@ -153,7 +158,7 @@ fn in_guest(
 
     let place = format!("[{kernel} {guest}]");
     eprintln!("==> {place} Booting a guest for {} tests", cases.len());
-    let icount = agents::need_a_slow_clock(&cases) && !vm::has_kvm();
+    let icount = guest == SLOW_CLOCK && !vm::has_kvm();
     let vm = Vm { kernel_args: vec![kernel_args.into()], icount, ..Vm::new(kernel) };
     let outcome = vm.run(payload, &script, |line| {
         println!("{place} {line}");

@@ -7,7 +7,12 @@ install_bootloader() {
     echo "GRUB_CMDLINE_LINUX='$(cat /proc/cmdline)'" >/etc/default/grub
     # As on Ubuntu's cloud images, where this file discards earlier settings.
     echo 'GRUB_CMDLINE_LINUX_DEFAULT="console=ttyS0"' >/etc/default/grub.d/50-cloudimg-settings.cfg
-    printf '[Unit]\nSuccessAction=kexec-force\n' >/etc/systemd/system/systemd-reboot.service.d/kexec.conf
+    # reboot(2) with LINUX_REBOOT_CMD_KEXEC, for which this systemd has no SuccessAction.
+    cat >/etc/systemd/system/systemd-reboot.service.d/kexec.conf <<'UNIT'
+[Service]
+Type=oneshot
+ExecStart=python3 -c 'import ctypes, os; os.sync(); ctypes.CDLL(None).reboot(0x45584543)'
+UNIT
     systemctl daemon-reload
     cat >/usr/sbin/update-grub <<'SCRIPT'
 #!/bin/sh -e

@@ -173,6 +173,13 @@ mod tests {
     }
 
     #[test]
+    fn a_record_is_the_same_however_often_it_is_written() {
+        let record = Record::parse(VERSION_1.lines().next().unwrap().as_bytes()).unwrap();
+        let [first, second, third] = [(); 3].map(|()| serde_json::to_string(&record).unwrap());
+        assert_eq!((&first, &first), (&second, &third));
+    }
+
+    #[test]
     fn a_record_of_a_later_version_is_refused() {
         let error = Record::parse(br#"{"version":2,"scope":{}}"#).unwrap_err();
         assert_eq!(error.to_string(), "it is of format 2, and this build reads 1");

@@ -3,6 +3,8 @@
 use std::hash::{Hash, Hasher};
 use std::sync::OnceLock;
 
+use serde::{Serialize, Serializer};
+use serde_json::value::{RawValue, to_raw_value};
 use sha2::{Digest, Sha256};
 
 /// Feeds a value's hash input to SHA-256.
@@ -48,3 +50,25 @@ impl<T> PartialEq for Memo<T> {
 }
 
 impl<T> Eq for Memo<T> {}
+
+/// Its owner as JSON, kept from the second use on: many policies are written only once.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Json {
+    used: Memo<()>,
+    text: Memo<Option<Box<RawValue>>>,
+}
+
+impl Json {
+    pub fn serialize<S: Serializer>(
+        &self,
+        owner: &impl Serialize,
+        serializer: S,
+    ) -> Result<S::Ok, S::Error> {
+        if self.used.0.set(()).is_err()
+            && let Some(text) = self.text.0.get_or_init(|| to_raw_value(owner).ok())
+        {
+            return text.serialize(serializer);
+        }
+        owner.serialize(serializer)
+    }
+}

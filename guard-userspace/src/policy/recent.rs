@@ -9,7 +9,7 @@ use super::load::Parsed;
 use super::rules::Resolved;
 use super::symlinks::Symlinks;
 
-const KEPT: usize = 16;
+const KEPT: usize = 8;
 
 /// A resolved policy, and everything that it was made from.
 struct Resolution {

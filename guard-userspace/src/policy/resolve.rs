@@ -8,7 +8,7 @@ use std::sync::Arc;
 use guard_common::verdict::{Op, Verdict};
 
 use super::context::Context;
-use super::digest::Memo;
+use super::digest::{Json, Memo};
 use super::error::Error;
 use super::limits::{MAX_EXPANDED_BYTES, MAX_PATTERNS};
 use super::load::{Parsed, Unit};
@@ -122,7 +122,7 @@ impl Parsed {
             lists,
             subagents: BTreeMap::new(),
             digest: Memo::default(),
-            json: Memo::default(),
+            json: Json::default(),
         };
         follow_symlinks(&mut policy, symlinks);
         for (kind, parsed) in &self.subagents {

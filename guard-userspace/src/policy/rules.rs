@@ -8,9 +8,8 @@ use std::sync::Arc;
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
 use guard_common::verdict::{Op, Verdict};
 use serde::{Deserialize, Serialize, Serializer};
-use serde_json::value::{RawValue, to_raw_value};
 
-use super::digest::{Memo, digest};
+use super::digest::{Json, Memo, digest};
 use super::error::Error;
 use super::limits::{MAX_FILES, MAX_NAME_BYTES, MAX_PATTERN_BYTES};
 use super::pattern::Matcher;
@@ -96,7 +95,7 @@ pub struct Resolved {
     #[serde(skip)]
     pub(super) digest: Memo<[u8; 32]>,
     #[serde(skip)]
-    pub(super) json: Memo<Option<Box<RawValue>>>,
+    pub(super) json: Json,
 }
 
 impl Hash for Resolved {
@@ -193,12 +192,9 @@ impl Resolved {
         })
     }
 
-    /// Serialises it as JSON, keeping the text for the next time.
+    /// Serialises it as JSON. A policy that is used more than once keeps the text.
     pub fn serialize_again<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match self.json.0.get_or_init(|| to_raw_value(self).ok()) {
-            Some(json) => json.serialize(serializer),
-            None => self.serialize(serializer),
-        }
+        self.json.serialize(self, serializer)
     }
 
     /// Checks what [`Parsed::resolve`](super::Parsed::resolve) guarantees but a client could forge.

@@ -55,6 +55,8 @@ fn launches(tree: &Tree, daemon: u32) -> Result<()> {
     let mut bare = None;
     for (outer, command) in [
         ("", "/usr/bin/true"),
+        // The least that any wrapper costs.
+        ("", "env /usr/bin/true"),
         ("", "agent-guard run -- /usr/bin/true"),
         ("agent-guard run --", "agent-guard run --subagent s -- /usr/bin/true"),
     ] {
