@@ -25,7 +25,13 @@ const PART: &[&str] = &[
 ];
 
 /// The tests whose outcome the guard changes, by a part of their name, and why it does.
-const DIFFERENCES: &[(&str, &str)] = &[];
+const DIFFERENCES: &[(&str, &str)] = &[
+    ("SCTP", "an association can add addresses that no hook sees, so SCTP is denied"),
+    ("UDPLITE", "of the IP protocols only TCP and UDP are judged, so UDP-Lite is denied"),
+    ("LinuxKernelCryptoAPI", "AF_ALG is denied, like every other family"),
+    ("NetworkConnectionNoServer", "a port without a listener isn't `self`, so it gives EACCES"),
+    ("UDPTest.testRecvFromNegative", "its server may close first, and the port is then not `self`"),
+];
 
 fn outcomes(ran: &Ran) -> BTreeMap<&str, &str> {
     let lines = ran.stdout.lines().filter_map(|line| line.strip_prefix("outcome: "));
@@ -51,17 +57,17 @@ fn its_tests_differ_only_where_the_guard_means_them_to() {
         passed(&found)
     );
     assert!(passed(&expected) > 200, "{}", unguarded.stderr);
-    let mut unexplained = 0;
+    let mut causes = BTreeMap::<_, usize>::new();
     for (test, outcome) in &expected {
         let guarded = found.get(test).unwrap_or(&"not run");
         if guarded != outcome {
-            let reason = DIFFERENCES.iter().find(|(name, _)| test.contains(name));
-            println!(
-                "{test}: {outcome}, but {guarded}: {}",
-                reason.map_or("WHY?", |entry| entry.1)
-            );
-            unexplained += usize::from(reason.is_none());
+            let cause = DIFFERENCES.iter().find(|(name, _)| test.contains(name)).map(|it| it.1);
+            *causes.entry(cause).or_default() += 1;
+            if cause.is_none() {
+                println!("{test}: {outcome}, but {guarded}");
+            }
         }
     }
-    assert_eq!(unexplained, 0);
+    println!("differences: {causes:#?}");
+    assert!(!causes.contains_key(&None), "some differences have no known cause");
 }
