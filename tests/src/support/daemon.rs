@@ -6,6 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::os::unix::process::CommandExt;
 use std::path::Path;
 
+use rustix::process::{Pid, WaitOptions};
+
 use super::*;
 
 pub const CONFIG_DIR: &str = "/etc/agent-guard";
@@ -121,6 +123,8 @@ fn end(how: Signal) {
     if let Some(pid) = running_pid() {
         signal(pid, how);
         wait_until("the daemon to exit", || !is_alive(pid));
+        // As its supervisor would. This fails if an earlier case started it, and init does it.
+        let _ = rustix::process::waitpid(Pid::from_raw(pid as i32), WaitOptions::empty());
     }
     let _ = fs::remove_file(PID_FILE);
 }

@@ -116,6 +116,13 @@ fn audit_mode_asks_nobody() {
     assert_eq!(agent.events()[0].verdict, "would_deny");
 }
 
+fn kernel_knows_no_controller() -> bool {
+    let dump = sh(&format!("bpftool -j map dump pinned {}/v*/maps/CONTROL", daemon::PINS));
+    let dump: serde_json::Value = serde_json::from_str(&dump).unwrap();
+    let pid = std::mem::offset_of!(guard_common::maps::Control, controller_pid);
+    dump[0]["value"].as_array().unwrap()[pid..pid + 8].iter().all(|byte| byte == "0x00")
+}
+
 fn a_time_out_or_an_absent_daemon_denies() {
     let (scratch, agent) = setup(ASK_TOUCH);
     let daemon = Daemon::own();
@@ -127,6 +134,7 @@ fn a_time_out_or_an_absent_daemon_denies() {
     wait_until("the request", || !pending(&agent).is_empty());
     daemon.kill();
     assert_eq!(probe.receive(), Err(Errno::CHILD));
+    wait_until("the kernel to free the daemon's task", kernel_knows_no_controller);
     probe.fails(&touch, &[Errno::CHILD]);
 
     daemon.write("config.toml", "[approvals]\ntimeout = '1s'");
