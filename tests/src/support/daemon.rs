@@ -129,6 +129,12 @@ fn end(how: Signal) {
     let _ = fs::remove_file(PID_FILE);
 }
 
+/// The entries of a pinned map, as bpftool shows them.
+pub fn map_entries(map: &str) -> Vec<serde_json::Value> {
+    let dump = format!("bpftool -j map dump pinned {PINS}/v*/maps/{map}");
+    shell(ROOT, &dump).ran().ok().json().as_array().unwrap().clone()
+}
+
 /// The cgroups of the agents that `run` started.
 pub fn agent_cgroups() -> Vec<String> {
     let entries = fs::read_dir(CGROUPS).into_iter().flatten().flatten();

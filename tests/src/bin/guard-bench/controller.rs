@@ -55,7 +55,7 @@ fn launches(tree: &Tree, daemon: u32) -> Result<()> {
     let mut bare = None;
     for (outer, command) in [
         ("", "/usr/bin/true"),
-        // The least that any wrapper costs.
+        // A small wrapper, for comparison.
         ("", "env /usr/bin/true"),
         ("", "agent-guard run -- /usr/bin/true"),
         ("agent-guard run --", "agent-guard run --subagent s -- /usr/bin/true"),

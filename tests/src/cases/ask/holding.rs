@@ -117,8 +117,7 @@ fn audit_mode_asks_nobody() {
 }
 
 fn kernel_knows_no_controller() -> bool {
-    let dump = sh(&format!("bpftool -j map dump pinned {}/v*/maps/CONTROL", daemon::PINS));
-    let dump: serde_json::Value = serde_json::from_str(&dump).unwrap();
+    let dump = daemon::map_entries("CONTROL");
     let pid = std::mem::offset_of!(guard_common::maps::Control, controller_pid);
     dump[0]["value"].as_array().unwrap()[pid..pid + 8].iter().all(|byte| byte == "0x00")
 }

@@ -27,11 +27,6 @@ fn managed(hosts: &[&str]) -> (Daemon, Net, Agent) {
     (daemon, net, Agent::new(&Scratch::new()).named_policy("web"))
 }
 
-fn entries(map: &str) -> Vec<serde_json::Value> {
-    let dump = format!("bpftool -j map dump pinned {PINS}/v*/maps/{map}");
-    shell(ROOT, &dump).ran().ok().json().as_array().unwrap().clone()
-}
-
 fn admissions_outlive_the_daemon_and_the_next_one_can_withdraw_them() {
     let (daemon, net, agent) = managed(&["app.example.test", "evil.test", "six.example.test"]);
     let mut probe = agent.probe();
@@ -91,11 +86,11 @@ fn a_reload_withdraws_a_name_but_cuts_no_connection() {
 fn the_kernel_ends_an_admission_by_itself() {
     let (net, _scratch, agent) = setup(ALLOW_EXAMPLE);
     let mut probe = agent.probe();
-    wait_until("earlier agents to be forgotten", || entries("ADMISSIONS").is_empty());
+    wait_until("earlier agents to be forgotten", || daemon::map_entries("ADMISSIONS").is_empty());
     let uptime = || rustix::time::clock_gettime(rustix::time::ClockId::Boottime).tv_sec as u64;
     let before = uptime();
     resolve(&mut probe, "app.example.test");
-    let all = entries("ADMISSIONS");
+    let all = daemon::map_entries("ADMISSIONS");
     let entry = all.iter().find(|entry| entry["formatted"]["key"]["port"] == net.port).unwrap();
     let bytes =
         |part: &str| -> Vec<String> { serde_json::from_value(entry[part].clone()).unwrap() };
@@ -127,13 +122,14 @@ fn an_ended_agent_leaves_no_admission_port_or_file() {
     let mut probe = agent.probe();
     resolve(&mut probe, "app.example.test");
     let port = dns_port();
-    let is_reserved = || entries("RESERVED_PORTS").iter().any(|e| e["formatted"]["key"] == port);
+    let is_reserved =
+        || daemon::map_entries("RESERVED_PORTS").iter().any(|e| e["formatted"]["key"] == port);
     let files = || fs::read_dir("/run/agent-guard/names").unwrap().count();
-    assert!(is_reserved() && !entries("ADMISSIONS").is_empty() && files() == 1);
+    assert!(is_reserved() && !daemon::map_entries("ADMISSIONS").is_empty() && files() == 1);
 
     probe.finish();
     wait_until("the clean-up", || {
-        !is_reserved() && entries("ADMISSIONS").is_empty() && files() == 0
+        !is_reserved() && daemon::map_entries("ADMISSIONS").is_empty() && files() == 0
     });
     wait_until("the port to be free", || UdpSocket::bind(("127.0.0.1", port)).is_ok());
 }
