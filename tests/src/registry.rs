@@ -14,6 +14,8 @@ pub struct Needs {
 impl Needs {
     /// A minimal init, on a fully preemptible kernel.
     pub const PLAIN: Self = Self { guest: "plain", kernel: None, seconds: 300, setting: None };
+    /// For a race: two CPUs that run at the same time, on 6.12 even under emulation.
+    pub const PARALLEL: Self = Self { guest: "parallel", ..Self::PLAIN };
     /// A kernel whose `lsm=` lacks `bpf`.
     pub const NO_BPF_LSM: Self = Self { guest: "no-bpf-lsm", ..Self::PLAIN };
 

@@ -12,7 +12,7 @@ use anyhow::{Context, Result, ensure};
 use libtest_mimic::{Arguments, Failed, Trial};
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use crate::registry::Case;
+use crate::registry::{Case, Needs};
 use crate::support::{self, daemon};
 
 fn setting(name: &str) -> Option<String> {
@@ -20,7 +20,7 @@ fn setting(name: &str) -> Option<String> {
 }
 
 /// Slow groups, each with a guest of its own and one kernel, which keeps the suite short.
-/// `GUARD_TEST_BOTH` runs them on both.
+/// `GUARD_TEST_BOTH` runs them on both. A case that asks for a special guest leaves its group.
 const GROUPS: [(&str, &str, &str); 12] = [
     ("ask::", "asking", "6.12"),
     ("commands::", "asking", "6.12"),
@@ -39,6 +39,7 @@ const GROUPS: [(&str, &str, &str); 12] = [
 fn is_selected(case: &Case) -> bool {
     let filter = setting("FILTER").unwrap_or_default();
     let group = GROUPS.iter().find(|(prefix, ..)| case.name().starts_with(prefix));
+    let group = group.filter(|_| case.needs.guest == Needs::PLAIN.guest);
     let guest = group.map_or(case.needs.guest, |(_, guest, _)| guest);
     let kernel = group.filter(|_| setting("BOTH").is_none()).map(|(.., kernel)| *kernel);
     let kernel = case.needs.kernel.or(kernel);

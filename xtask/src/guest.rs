@@ -21,6 +21,9 @@ pub struct Args {
     /// Make a guest nanosecond one instruction
     #[arg(long)]
     icount: bool,
+    /// Emulate both CPUs at the same time, at the risk of a crash
+    #[arg(long, conflicts_with = "icount")]
+    parallel: bool,
     /// Add to the kernel's command line
     #[arg(long, value_name = "ARG")]
     append: Vec<String>,
@@ -50,6 +53,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let vm = Vm {
         systemd: args.systemd,
         icount: args.icount,
+        parallel: args.parallel,
         kernel_args: args.append.clone(),
         timeout: Duration::from_secs(args.timeout),
         ..Vm::new(args.kernel)

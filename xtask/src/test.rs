@@ -9,7 +9,7 @@ use anyhow::{Result, ensure};
 
 use crate::image::Kernel;
 use crate::payload::{self, Payload};
-use crate::vm::{self, Vm};
+use crate::vm::{self, Death, Vm};
 use crate::{agents, host};
 
 pub const BINARIES: &[&str] = &["agent-guard", "guard-tests"];
@@ -18,9 +18,16 @@ pub const BINARIES: &[&str] = &["agent-guard", "guard-tests"];
 /// 5 seconds to start, which emulation in real time can't meet.
 const SLOW_CLOCK: &str = "slow-clock";
 
+/// A guest for races, whose CPUs should run at the same time even if it is emulated.
+const PARALLEL: &str = "parallel";
+
+/// How often a guest is booted if the emulator keeps crashing it.
+const BOOTS: u32 = 4;
+
 /// The kinds of guest that a case can ask for, by the runner's names, with their kernel arguments.
-const GUESTS: [(&str, &str); 8] = [
+const GUESTS: [(&str, &str); 9] = [
     ("plain", "preempt=full"),
+    (PARALLEL, "preempt=full"),
     ("asking", "preempt=full"),
     ("agents", "preempt=full"),
     ("work", "preempt=full"),
@@ -143,13 +150,10 @@ fn in_guest(
     let listing = host::output(list.arg("--list").envs(settings.clone()))?;
     let cases: Vec<_> =
         listing.lines().filter_map(|line| line.strip_suffix(": test")).map(String::from).collect();
-    let mut tally = Tally::default();
     if cases.is_empty() {
-        return Ok(tally);
+        return Ok(Tally::default());
     }
 
-    let mut payload = Payload::with_binaries(binaries, BINARIES)?;
-    agents::add_to(&mut payload, &cases)?;
     let mut script = String::new();
     for (name, value) in &settings {
         script += &format!("export {name}='{}'\n", value.replace('\'', r"'\''"));
@@ -157,21 +161,41 @@ fn in_guest(
     script += if args.show_output { "guard-tests --show-output" } else { "guard-tests" };
 
     let place = format!("[{kernel} {guest}]");
-    eprintln!("==> {place} Booting a guest for {} tests", cases.len());
-    let icount = guest == SLOW_CLOCK && !vm::has_kvm();
-    let vm = Vm { kernel_args: vec![kernel_args.into()], icount, ..Vm::new(kernel) };
-    let outcome = vm.run(payload, &script, |line| {
-        println!("{place} {line}");
-        tally.read(&place, line);
-    });
-    let reported = tally.passed + tally.failed.len();
-    match outcome {
-        Err(error) => tally.failed.push(format!("{place} {error:#}")),
-        Ok(status) if reported != cases.len() || (status != 0 && tally.failed.is_empty()) => {
-            let total = cases.len();
-            tally.failed.push(format!("{place} status {status} after {reported} of {total} tests"));
-        }
-        Ok(_) => {}
+    let vm = Vm {
+        kernel_args: vec![kernel_args.into()],
+        icount: guest == SLOW_CLOCK && !vm::has_kvm(),
+        // What crashes Linux 6.12 makes 6.1 spin in silence, which can't be told from a real hang.
+        parallel: guest == PARALLEL && !vm::has_kvm() && kernel != Kernel::V6_1,
+        ..Vm::new(kernel)
+    };
+    let mut boots = 0;
+    loop {
+        let mut payload = Payload::with_binaries(binaries, BINARIES)?;
+        agents::add_to(&mut payload, &cases)?;
+        eprintln!("==> {place} Booting a guest for {} tests", cases.len());
+        boots += 1;
+        let mut tally = Tally::default();
+        let outcome = vm.run(payload, &script, |line| {
+            println!("{place} {line}");
+            tally.read(&place, line);
+        });
+        let (reported, total) = (tally.passed + tally.failed.len(), cases.len());
+        let none_failed = tally.failed.is_empty();
+        let problem = match outcome {
+            // A test that has failed gets no second chance.
+            Err(error) if is_emulator_fault(&vm, &error) && none_failed && boots < BOOTS => {
+                eprintln!("warning: {place} QEMU ran stale code, so all starts again: {error}");
+                continue;
+            }
+            Err(error) => Some(format!("{error:#}")),
+            Ok(status) => (reported != total || (status != 0 && none_failed))
+                .then(|| format!("status {status} after {reported} of {total} tests")),
+        };
+        tally.failed.extend(problem.map(|problem| format!("{place} {problem}")));
+        return Ok(tally);
     }
-    Ok(tally)
+}
+
+fn is_emulator_fault(vm: &Vm, error: &anyhow::Error) -> bool {
+    vm.parallel && error.downcast_ref().is_some_and(Death::is_stale_breakpoint)
 }

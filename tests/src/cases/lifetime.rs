@@ -6,13 +6,15 @@ use crate::support::daemon::{PINS, agent_cgroups, is_alive};
 use crate::support::*;
 
 cases!(
-    no_denied_write_succeeds_through_kills_restarts_and_reloads,
     a_restarted_daemon_reports_what_it_missed,
-    a_reload_is_atomic_and_a_bad_policy_changes_nothing,
     an_override_expires_and_is_logged,
     lost_pins_are_noticed_and_repaired,
     an_upgrade_across_layouts_leaves_no_gap,
     with_the_daemon_dead_override_kill_and_unload_work,
+);
+cases!(Needs::PARALLEL =>
+    no_denied_write_succeeds_through_kills_restarts_and_reloads,
+    a_reload_is_atomic_and_a_bad_policy_changes_nothing,
 );
 cases!(Needs::PLAIN.timeout(900) => ended_agents_leave_nothing_behind);
 

@@ -11,7 +11,7 @@ cases!(
     an_exchange_is_judged_both_ways,
     mv_falls_back_to_copying_and_each_file_is_judged,
 );
-cases!(Needs::PLAIN.timeout(3000) => a_verdict_is_never_wrong_while_parents_are_renamed);
+cases!(Needs::PARALLEL.timeout(3000) => a_verdict_is_never_wrong_while_parents_are_renamed);
 
 fn start() -> (Scratch, Pair) {
     Daemon::shared();

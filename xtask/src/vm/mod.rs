@@ -1,6 +1,7 @@
 //! Boots a QEMU guest that runs one script. Nothing that a guest writes outlives it, and it can
 //! reach no network but one that [`Nic`] describes.
 
+mod console;
 mod nic;
 mod running;
 
@@ -9,6 +10,7 @@ use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+pub use console::Death;
 pub use nic::Nic;
 pub use running::Running;
 
@@ -38,6 +40,9 @@ pub struct Vm {
     pub kernel_args: Vec<String>,
     /// Makes a guest nanosecond one instruction, on one emulated CPU.
     pub icount: bool,
+    /// Emulates both CPUs at the same time rather than in turns, which can crash the guest: see
+    /// [`Death::is_stale_breakpoint`].
+    pub parallel: bool,
     /// Lets the guest reboot. It keeps its disks and runs the script again.
     pub reboots: bool,
     /// They become eth0, eth1 and so on.
@@ -52,6 +57,7 @@ impl Vm {
             systemd: false,
             kernel_args: Vec::new(),
             icount: false,
+            parallel: false,
             reboots: false,
             nics: Vec::new(),
             timeout: Duration::from_secs(3600),
@@ -110,7 +116,8 @@ impl Vm {
         } else if has_kvm() {
             vec!["-accel", "kvm", "-cpu", "host", "-smp", "2"]
         } else {
-            vec!["-accel", "tcg,thread=multi", "-cpu", EMULATED_CPU, "-smp", "2"]
+            let emulator = if self.parallel { "tcg,thread=multi" } else { "tcg,thread=single" };
+            vec!["-accel", emulator, "-cpu", EMULATED_CPU, "-smp", "2"]
         }
     }
 }

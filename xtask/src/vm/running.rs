@@ -10,7 +10,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, bail};
 use tempfile::TempDir;
 
-use crate::host;
+use super::console::{self, Death};
 
 /// The file that receives the kernel's messages.
 pub(super) const CONSOLE: &str = "console.log";
@@ -53,8 +53,10 @@ impl Running {
             let left = self.deadline.saturating_duration_since(Instant::now());
             let line = match self.lines.recv_timeout(left) {
                 Ok(line) => line,
-                Err(RecvTimeoutError::Timeout) => bail!("the guest timed out\n{}", self.console()),
-                Err(RecvTimeoutError::Disconnected) => bail!("the guest died\n{}", self.console()),
+                Err(RecvTimeoutError::Timeout) => {
+                    bail!("the guest timed out\n{}", console::excerpt(&self.console()))
+                }
+                Err(RecvTimeoutError::Disconnected) => bail!(Death(self.console())),
             };
             let Some((unfinished_line, status)) = line.split_once(EXIT_MARK) else {
                 on_line(&line);
@@ -68,7 +70,7 @@ impl Running {
     }
 
     fn console(&self) -> String {
-        host::tail(&fs::read(self.dir.path().join(CONSOLE)).unwrap_or_default())
+        String::from_utf8_lossy(&fs::read(self.dir.path().join(CONSOLE)).unwrap_or_default()).into()
     }
 }
 
