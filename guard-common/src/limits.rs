@@ -31,7 +31,7 @@ pub const MAX_ADMISSIONS: u32 = 65_536;
 /// Buckets of the index from cgroup id to scope. A power of two.
 pub const INDEX_BUCKETS: u32 = 16_384;
 /// Size of the ring buffer of reports.
-pub const RING_BYTES: u32 = 8 << 20;
+pub const RING_BYTES: u32 = 4 << 20;
 /// Once the ring is half full, an agent may add this many reports until the reader catches up.
 /// That keeps the other half for agents that aren't flooding.
 pub const CROWDED_RING_QUOTA: u64 = 32;

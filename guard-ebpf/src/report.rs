@@ -5,13 +5,15 @@ use core::ffi::c_void;
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_CONS_POS, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated as helper;
 use guard_common::limits::{
-    CROWDED_RING_QUOTA, LARGE_PAYLOAD, MAX_PATH_DEPTH, RING_BYTES, SMALL_PAYLOAD,
+    CROWDED_RING_QUOTA, LARGE_PAYLOAD, RING_BYTES, SMALL_PAYLOAD, WALK_BUDGET,
 };
 use guard_common::report::{Report, flag};
 
 use crate::case::Case;
 use crate::filesystem::key_of;
-use crate::kernel::{Binprm, Dentry, Task, current_pid, global, now, opaque, repeat};
+use crate::kernel::{
+    Binprm, Dentry, Task, current_pid, global, now, opaque, rename_sequence, repeat,
+};
 use crate::maps::{CONTROL, REPORTS, TALLIES, word};
 use crate::scope::Subject;
 
@@ -28,6 +30,11 @@ struct Record<const N: usize> {
     /// What is being copied. It lies here, where the verifier doesn't follow its values.
     source: u64,
     strings: u64,
+    /// The file whose path is being copied, where that starts in the payload, and the rename
+    /// sequence when this attempt began.
+    file: Dentry,
+    start: u32,
+    sequence: u32,
 }
 
 impl<const N: usize> Record<N> {
@@ -74,12 +81,26 @@ impl<const N: usize> Record<N> {
         repeat(N as u32 + 1, || self.push_piece(USER) == Some(true));
     }
 
+    #[inline(always)]
+    fn restart_path(&mut self) -> Option<()> {
+        self.source = self.file.0;
+        self.head.text_end = self.start;
+        // It is odd during a rename, and then this matches no later reading.
+        self.sequence = rename_sequence()? & !1;
+        Some(())
+    }
+
     /// Appends the name of the dentry in `source` and moves up. Returns whether there are more.
     #[inline(always)]
     fn push_name(&mut self) -> Option<bool> {
         let dentry = Dentry(self.source);
         let parent = dentry.parent()?;
         if parent == dentry {
+            // As in the walk, names from both sides of a rename can spell a path that never existed.
+            if rename_sequence()? != self.sequence {
+                return self.restart_path().map(|()| true);
+            }
+            self.source = Dentry::NONE.0;
             return Some(false);
         }
         let name = dentry.name()? as *const c_void;
@@ -93,8 +114,13 @@ impl<const N: usize> Record<N> {
     /// Appends a file's names. Returns its device.
     #[inline(always)]
     fn push_path(&mut self, file: Dentry) -> Option<u32> {
-        self.source = file.0;
-        repeat(2 * MAX_PATH_DEPTH, || self.push_name() == Some(true));
+        self.file = file;
+        self.start = self.head.text_end;
+        self.restart_path()?;
+        repeat(WALK_BUDGET, || self.push_name() == Some(true));
+        if self.source != Dentry::NONE.0 {
+            self.head.flags |= flag::TRUNCATED;
+        }
         file.super_block()?.device()
     }
 

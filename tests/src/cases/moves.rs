@@ -146,4 +146,18 @@ fn a_verdict_is_never_wrong_while_parents_are_renamed() {
     assert_eq!(results, [Ok("0".into()), Ok(opens.to_string())]);
     assert!(renames > 0);
     pair.unguarded.succeeds(&Call::Read("denied".into()));
+
+    // Events arrive in order, so this one comes after those of the race.
+    let last = s.write("~/last", "");
+    wait_until("the queue to have room", || {
+        pair.guarded.is_denied(&Call::Read(last.clone()));
+        agent.logged().iter().any(|event| event.target == last)
+    });
+    let real = [here, there].map(|dir| format!("{dir}/{tail}denied"));
+    let mut events = agent.logged();
+    events.retain(|event| event.target.ends_with("denied"));
+    assert!(!events.is_empty());
+    for Event { target, .. } in events {
+        assert!(real.contains(&target), "an event names {target}, which never existed");
+    }
 }
