@@ -140,6 +140,8 @@ fn rollout(lab: &Lab, hosts: &mut [Host; 2], report: &Report) -> Result<()> {
 fn daemon(host: &Host, report: &Report) -> Result<()> {
     let checks = [
         "the_unit_is_hardened",
+        "host_name_rules_work_under_the_unit",
+        "telegram_releases_a_held_command_under_the_unit",
         "denials_reach_the_journal_as_fields",
         "reloading_a_bad_policy_fails_and_keeps_the_old_one",
         "stopping_neither_kills_nor_frees_an_agent",

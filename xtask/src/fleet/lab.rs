@@ -71,7 +71,9 @@ impl Lab {
             payload.copy(&self.path(name), &format!("share/{name}"))?;
         }
         payload.copy(&deploy_dir().join("test/guest"), "share/checks")?;
-        payload.copy(&deploy_dir().join("test/fleet.toml"), "share/fleet.toml")?;
+        for name in ["fleet.toml", "telegram.py"] {
+            payload.copy(&deploy_dir().join("test").join(name), &format!("share/{name}"))?;
+        }
         payload.copy(&deploy_dir().join("prometheus"), "share/prometheus")?;
         payload.copy(&Vm::prepare()?.kernel(vm.kernel), "share/vmlinuz")?;
 

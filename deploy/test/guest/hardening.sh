@@ -1,0 +1,45 @@
+# shellcheck shell=bash
+# Features that need capabilities, sockets or paths which the unit could have taken away.
+
+# with_rules RULES COMMAND...: runs COMMAND under `workspace` and RULES.
+with_rules() {
+    printf 'version = 1\nextends = ["workspace"]\n%b\n' "$1" >/srv/rules.toml
+    as_dev agent-guard run --policy /srv/rules.toml --agent hardening -- "${@:2}"
+}
+
+host_name_rules_work_under_the_unit() {
+    local rules='[allow]\nconnect = ["app.example.test:8080"]' name
+    ip address replace 198.51.100.1/32 dev lo
+    systemd-run --quiet --unit names dnsmasq --keep-in-foreground --no-resolv --bind-interfaces \
+        --listen-address 127.0.0.1 --local /test/ --host-record app.example.test,evil.test,198.51.100.1
+    systemd-run --quiet --unit site python3 -m http.server --bind 198.51.100.1 --directory /srv 8080
+    for name in app.example.test evil.test; do
+        eventually curl -fsS "http://$name:8080/secret"
+    done
+    equals "$(with_rules "$rules" curl -fsS http://app.example.test:8080/secret)" hunter2
+    fails with_rules "$rules" curl -fsS http://evil.test:8080/secret
+    eventually grep '"op":"connect","target":"evil.test' /var/log/agent-guard/events.jsonl
+    systemctl stop names site
+}
+
+telegram_releases_a_held_command_under_the_unit() {
+    local config=/etc/agent-guard/config.toml
+    systemd-run --quiet --unit telegram python3 /usr/local/share/telegram.py
+    install -m 600 <(echo 1:token) /etc/agent-guard/telegram.token
+    cp "$config" /run/config.toml
+    cat >"$config" <<'TOML'
+[approvals.telegram]
+token_file = "/etc/agent-guard/telegram.token"
+chat = 7
+users = [7]
+api_url = "http://127.0.0.1:8081"
+TOML
+    systemctl restart agent-guard.service
+    with_rules '[ask]\ncommand = ["touch *"]' touch approved
+    test -e /srv/work/approved
+    eventually grep '"by":"telegram:7"' /var/lib/agent-guard/answers.jsonl
+    cp /run/config.toml "$config"
+    rm /etc/agent-guard/telegram.token
+    systemctl restart agent-guard.service
+    systemctl stop telegram
+}
