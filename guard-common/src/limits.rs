@@ -1,7 +1,7 @@
 //! Every limit that the kernel side imposes.
 
 /// Names the directory of pinned state. Raise it with any change to a map's layout or meaning.
-pub const LAYOUT_VERSION: u32 = 1;
+pub const LAYOUT_VERSION: u32 = 2;
 
 /// Agents and subagents on one machine at one time.
 pub const MAX_SCOPES: u32 = 4096;
