@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::host;
 
-/// Ends the line that names a kernel's first fault.
+/// Marks the line that names a kernel's first fault.
 const FIRST_FAULT: &str = " [#1]";
 
 /// The error of a guest that ended before its script did.
