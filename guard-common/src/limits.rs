@@ -1,6 +1,6 @@
 //! Every limit that the kernel side imposes.
 
-/// Names the directory of pinned state. Raise it with any change to a map's layout or meaning.
+/// Names the directory of pinned state. Raise it with any change to a pinned map's layout or meaning.
 pub const LAYOUT_VERSION: u32 = 2;
 
 /// Agents and subagents on one machine at one time.

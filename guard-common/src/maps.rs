@@ -4,14 +4,13 @@ use crate::limits::{INDEX_BUCKETS, MAX_SUBAGENT_DEPTH};
 use crate::verdict::{Layers, Op, Verdict};
 
 /// The maps that outlive the controller, by their names in the eBPF object.
-pub const PINNED: [&str; 16] = [
+pub const PINNED: [&str; 15] = [
     "CONTROL",
     "INDEX",
     "SCOPES",
     "TALLIES",
     "TABLES",
     "FILESYSTEMS",
-    "DIRECTORIES",
     "REPORTS",
     "EXECS",
     "HELD",
@@ -27,6 +26,14 @@ pub const PINNED: [&str; 16] = [
 pub const PROBE_IOCTL: u32 = 0x0a67_6775;
 /// EMEDIUMTYPE, which no driver gives for an unknown request.
 pub const PROBE_ERRNO: i32 = 124;
+
+/// The ioctl by which anybody may ask whether the files in a directory can be judged. The answer is
+/// an errno: [`SURVEY_ERRNO`] plus the `Reason` why not, plus [`SURVEY_FOLDS_CASE`] if that holds.
+pub const SURVEY_IOCTL: u32 = PROBE_IOCTL + 1;
+/// Above every errno that the kernel has.
+pub const SURVEY_ERRNO: i32 = 0x400;
+/// Directories on this filesystem can be set to ignore case.
+pub const SURVEY_FOLDS_CASE: i32 = 0x100;
 
 /// The only value of `CONTROL`.
 #[derive(Clone, Copy, Default)]

@@ -70,10 +70,14 @@ pub mod flag {
     pub const TRUNCATED: u16 = 1 << 6;
     /// No denial: the once-only approval with the number in `detail` was used up.
     pub const GRANT_USED: u16 = 1 << 7;
+    /// No denial: systemd has started a service's program, which is stopped until the controller
+    /// has read the mounts that were made for it.
+    pub const LAUNCHED: u16 = 1 << 8;
 }
 
 /// The head of a record. The payload follows: the target's names, the program's names, then text.
-/// Names run from the file up to its filesystem's root, and each ends in NUL.
+/// Names run from the file up to its filesystem's root, and each ends in NUL. On NFS the last is
+/// the export, as `HOST:/PATH`.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
 pub struct Report {

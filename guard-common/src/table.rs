@@ -4,7 +4,7 @@
 //!
 //! | key | bytes |
 //! |---|---|
-//! | file | [`tag::FILE`], the filesystem's key (4 bytes, little endian), then the path below the filesystem's root; a directory's name ends in `/` |
+//! | file | [`tag::FILE`], the filesystem's key (4 bytes, little endian), then the path below the filesystem's root; a directory's name ends in `/`. On NFS the path is the server's |
 //! | address | [`tag::ADDRESS`], 16 bytes of IPv6 or IPv4-mapped address, the port (big endian) |
 //! | abstract socket | [`tag::ABSTRACT`], the name without its leading NUL |
 //! | command | [`tag::COMMAND`] or [`tag::PIPED_COMMAND`], the program as a path or a base name, then NUL and the argument for each argument |
@@ -45,6 +45,8 @@ pub mod fs_key {
     pub const MQUEUE: u32 = 4;
     /// Keys from here on are handed out by the controller, and never twice.
     pub const FIRST_DYNAMIC: u32 = 16;
+    /// The kernel adds this to the key of a filesystem whose directories can be set to ignore case.
+    pub const FOLDS_CASE: u32 = 1 << 31;
 }
 
 /// The cells of a record. It starts with one `Ruling` for each [`Right`].

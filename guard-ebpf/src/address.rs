@@ -13,7 +13,7 @@ use crate::listeners;
 use crate::maps::{ADMISSIONS, BoundTable, RESERVED_PORTS, lookup};
 use crate::place::Place;
 use crate::scope::{Standing, Subject};
-use crate::walk::{Landmark, Walk};
+use crate::walk::walk;
 
 const CONNECT: u32 = right(Right::Connect);
 
@@ -157,7 +157,7 @@ fn place_of_peer(case: &mut Case, peer: Sock, address: u64) -> Option<Place> {
     const NAME_START: u32 = 3; // After the family and the leading NUL.
     case.file = Dentry(read(peer.0 + offset!(unix_dentry))?);
     if case.file != Dentry::NONE {
-        return Some(Walk::new(case.binding, Landmark::NONE).to(case.file, false));
+        return Some(walk(case.binding, case.file, false));
     }
     let length = read::<u32>(address + offset!(unix_address_length))?;
     case.text = address + offset!(unix_address_name) + u64::from(NAME_START);

@@ -8,12 +8,10 @@ use guard_common::verdict::{Layers, Op, Right, Ruling, Verdict};
 use crate::case::{Case, Outcome};
 use crate::decide::{enforcing, is_exempt};
 use crate::feed::Feed;
-use crate::kernel::{Binprm, Dentry, Task, current_pid, global, signal};
-use crate::maps::{BoundTable, CONTROL, EXECS, HELD, lookup, word};
+use crate::kernel::{Binprm, Dentry, SIGKILL, SIGSTOP, Task, global, signal};
+use crate::maps::{BoundTable, EXECS, HELD, lookup};
+use crate::pids;
 use crate::scope::Subject;
-
-const SIGKILL: u32 = 9;
-const SIGSTOP: u32 = 19;
 
 /// What is known of an exec before its point of no return.
 #[derive(Clone, Copy)]
@@ -26,6 +24,23 @@ pub struct Exec {
     /// The `Exec` rulings of the program, and of all its interpreters together.
     pub own: Ruling,
     pub interpreters: Ruling,
+}
+
+impl Exec {
+    #[inline(always)]
+    pub fn new(program: Dentry, argc: u32, own: Ruling) -> Self {
+        Self { program, argc: argc.into(), own, interpreters: Ruling::default() }
+    }
+
+    /// Becomes the note left for `task`, and returns whether there is one. An `Option<Exec>` would
+    /// have the compiler copy uninitialised stack, which older verifiers refuse.
+    #[inline(always)]
+    pub fn update_from(&mut self, task: Task) -> bool {
+        let Some(note) = EXECS.get_ptr(task.0) else { return false };
+        // SAFETY: the entry stays allocated while this program runs.
+        *self = unsafe { *note };
+        true
+    }
 }
 
 /// The layers that still ask, after `allow.command` has settled the defaults of `layers`.
@@ -77,12 +92,8 @@ fn weigh(case: &mut Case) -> Option<()> {
     let (task, bprm) = (Task::current(), Binprm(case.text));
     let (running, argc) = (bprm.file()?.dentry()?, bprm.argc()?);
     // There is no note if the cgroup became guarded in the middle of this exec.
-    let exec = lookup(&EXECS, &task.0).unwrap_or(Exec {
-        program: running,
-        argc: argc.into(),
-        own: Ruling::default(),
-        interpreters: Ruling::default(),
-    });
+    let mut exec = Exec::new(running, argc, Ruling::default());
+    exec.update_from(task);
     let _ = EXECS.remove(task.0);
     case.file = exec.program;
     case.detail = (argc + 1).saturating_sub(exec.argc as u32);
@@ -116,7 +127,7 @@ global! {
 /// Why the current process can't wait for an answer, if it can't.
 #[inline(always)]
 fn obstacle() -> Option<Reason> {
-    if CONTROL.get_ptr_mut(0).is_none_or(|control| word!(control, controller_pid).get() == 0) {
+    if !pids::controller_is_watching() {
         return Some(Reason::NoController);
     }
     // A tracer could rewrite the process after a person has looked at it.
@@ -128,18 +139,19 @@ fn obstacle() -> Option<Reason> {
 fn take_rights(subject: Subject) -> bool {
     subject.holds().set(1);
     let hold = Hold { task: Task::current().0, scope: subject.fixed().serial.into() };
-    HELD.insert(current_pid(), hold, 0).is_ok()
+    pids::keep_for_exit().is_some_and(|pid| HELD.insert(pid, hold, 0).is_ok())
 }
 
 /// The exec can no longer fail, so a refusal is a signal, which lands before the first instruction.
+/// Returns whether the process may go on.
 #[inline(always)]
-pub fn judge(subject: Subject, bprm: Binprm) {
+pub fn judge(subject: Subject, bprm: Binprm) -> bool {
     let mut case = Case::new(subject, subject.binding(), Op::Command, Reason::Internal);
     case.text = bprm.0;
     case.flags = flag::COMMAND;
     weigh_command(&mut case);
     if case.ruling.objectors() == 0 || is_exempt() {
-        return;
+        return true;
     }
     if case.ruling.verdict(enforcing(subject, case.binding)).0 == Verdict::Ask {
         // The rights go and the stop is sent before the controller hears of it, or its answer
@@ -160,6 +172,7 @@ pub fn judge(subject: Subject, bprm: Binprm) {
     if (refused || was_held) && !is_held && !signal(SIGKILL) {
         take_rights(subject);
     }
+    !refused && !was_held
 }
 
 /// Kills the current process if it is held and yet running. Returns whether it was.
@@ -170,7 +183,7 @@ pub fn stop_if_woken(subject: Subject) -> bool {
 
 global! {
     guard_woken as fn woken(slot: &mut u32) -> u32, or 1, {
-        if lookup(&HELD, &current_pid()).is_none() {
+        if lookup(&HELD, &pids::current()).is_none() {
             return 0;
         }
         signal(SIGKILL);

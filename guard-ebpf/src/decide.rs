@@ -7,7 +7,8 @@ use guard_common::verdict::{CEILING, FLOOR, Layers, Op, Verdict, overridden};
 
 use crate::case::{Case, Outcome, manner};
 use crate::kernel::{Task, global, now, opaque};
-use crate::maps::{GRANTS, LAUNCHING, TALLIES, Word, lookup};
+use crate::launch;
+use crate::maps::{GRANTS, TALLIES, Word, lookup};
 use crate::report::report;
 use crate::scope::Subject;
 
@@ -43,12 +44,12 @@ fn is_overlay_at_work(task: Task) -> Option<bool> {
 #[inline(always)]
 pub fn is_exempt() -> bool {
     let task = Task::current();
-    lookup(&LAUNCHING, &task.0).is_some() || is_overlay_at_work(task) == Some(true)
+    launch::is_setting_up(task) || is_overlay_at_work(task) == Some(true)
 }
 
 /// Whether a person has approved this. Uses up a once-only approval.
 #[inline(always)]
-#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy overflows the stack on 6.1")]
+#[expect(clippy::needless_borrows_for_generic_args, reason = "a copy would take more stack")]
 fn is_granted(case: &mut Case, subject: Subject) -> bool {
     let key = GrantKey { agent: subject.agent(), number: case.grant, op: case.op.into() };
     let Some(grant) = lookup(&GRANTS, &key).filter(|grant| now() < grant.expires) else {

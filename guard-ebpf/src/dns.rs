@@ -9,6 +9,7 @@ use guard_common::maps::{Endpoint, Redirect};
 
 use crate::kernel::Task;
 use crate::maps::REDIRECTS;
+use crate::pids;
 use crate::scope::Standing;
 
 /// In network order.
@@ -67,8 +68,7 @@ impl<const V6: bool> Peer<V6> {
             Standing::Unknown => return REFUSE,
         };
         if port != 0 {
-            let note =
-                Redirect { server, port: port.into(), pid: Task::current().pid().unwrap_or(0) };
+            let note = Redirect { server, port: port.into(), pid: pids::of(Task::current()) };
             // Without the note the query gets no answer, but it still doesn't leave.
             let _ = REDIRECTS.insert(self.cookie(), note, 0);
             let family = if server.is_v4() { server.address[2] } else { 0 };

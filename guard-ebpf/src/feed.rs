@@ -7,7 +7,7 @@ use guard_common::limits::MAX_COMMAND_BYTES;
 use guard_common::maps::Binding;
 use guard_common::table::{State, Table};
 
-use crate::kernel::{global, peek, repeat};
+use crate::kernel::{global, repeat};
 use crate::maps::BoundTable;
 
 const RUNNING: u8 = 0;
@@ -21,8 +21,6 @@ pub struct Feed {
     /// The aligned word that holds it. Reading whole words never crosses into another page.
     word: u64,
     state: State,
-    /// The flags of a state in which the rest doesn't matter.
-    enough: u32,
     /// Strings to pass over. The NUL that ends the last of them is fed.
     skip: u32,
     /// Strings left, skipped ones included. The NUL that ends the last of them isn't fed.
@@ -32,7 +30,7 @@ pub struct Feed {
     user: bool,
     loaded: bool,
     status: u8,
-    zero: u8,
+    zero: [u8; 5],
     binding: Binding,
 }
 
@@ -44,31 +42,15 @@ impl Feed {
             address,
             word: 0,
             state,
-            enough: State::FINAL,
             skip: 0,
             strings: 1,
             length: 0,
             user: false,
             loaded: false,
             status: RUNNING,
-            zero: 0,
+            zero: [0; 5],
             binding,
         }
-    }
-
-    /// The state after a dentry's name. Its first word settles most names, and needs no loop.
-    #[inline(always)]
-    pub fn name(binding: Binding, table: BoundTable, mut state: State, at: u64) -> Option<State> {
-        // The kernel aligns names, to compare them by words.
-        let mut word: u64 = peek(at).filter(|_| at & 7 == 0)?;
-        for _ in 0..8 {
-            if word as u8 == 0 || state.has(State::NAME_SETTLED) {
-                return Some(state);
-            }
-            state = table.step(state, word as u8)?;
-            word >>= 8;
-        }
-        Self { enough: State::NAME_SETTLED, ..Self::string(binding, state, at + 8) }.run()
     }
 
     /// `length` bytes of kernel memory.
@@ -113,7 +95,7 @@ impl Feed {
 
     #[inline(always)]
     fn step(&mut self, table: BoundTable) -> Option<u8> {
-        if self.state.0 & self.enough != 0 {
+        if self.state.has(State::FINAL) {
             return Some(DONE);
         }
         if self.strings == 0 {

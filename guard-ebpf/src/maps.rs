@@ -1,7 +1,7 @@
-//! Every map. Their layouts are in guard-common, but for those that only the kernel reads.
+//! The pinned maps. Their layouts are in guard-common, but for those that only the kernel reads.
 
 use aya_ebpf::bindings::{BPF_F_INNER_MAP, BPF_F_MMAPABLE, BPF_F_NO_PREALLOC};
-use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, InodeStorage, LruHashMap, RingBuf};
+use aya_ebpf::btf_maps::{Array, ArrayOfMaps, HashMap, LruHashMap, RingBuf};
 use aya_ebpf::macros::btf_map;
 use guard_common::limits::*;
 use guard_common::maps::*;
@@ -10,7 +10,6 @@ use guard_common::table::Table;
 
 use crate::command::Exec;
 use crate::listeners::ListenerKey;
-use crate::locate::DirectoryCache;
 
 /// The controller maps these into its memory, where it can change single words atomically.
 const SHARED: usize = BPF_F_MMAPABLE as usize;
@@ -32,8 +31,6 @@ pub static TABLES: ArrayOfMaps<Cells, { MAX_TABLES as usize }> = ArrayOfMaps::ne
 /// From `s_dev` to table key. An entry dies with its superblock, since device numbers are reused.
 #[btf_map]
 pub static FILESYSTEMS: HashMap<u32, u32, { MAX_FILESYSTEMS as usize }, ON_DEMAND> = HashMap::new();
-#[btf_map]
-pub static DIRECTORIES: InodeStorage<DirectoryCache> = InodeStorage::new();
 #[btf_map]
 pub static REPORTS: RingBuf<Report, { RING_BYTES as usize }> = RingBuf::new();
 /// By task address: what `bprm_check_security` leaves for `bprm_committed_creds`.
@@ -113,6 +110,19 @@ impl Word {
     pub fn set(self, value: u64) {
         // SAFETY: as in `get`.
         unsafe { self.0.write_volatile(value) }
+    }
+
+    /// Replaces `old` by `new` atomically, and returns whether it did. That orders like a fence.
+    #[inline(always)]
+    pub fn replace(self, old: u64, new: u64) -> bool {
+        let found: u64;
+        // SAFETY: as in `get`.
+        unsafe {
+            core::arch::asm!(
+                "r0 = cmpxchg_64({} + 0, r0, {})", in(reg) self.0, in(reg) new, inout("r0") old => found
+            );
+        }
+        found == old
     }
 
     /// Adds one atomically. The BPF target has no atomic read-modify-write in `core`.

@@ -8,10 +8,10 @@ use guard_common::verdict::{Layers, Op, Right, Ruling};
 use crate::case::{Case, Outcome, right};
 use crate::decide::{enforcing, is_exempt};
 use crate::kernel::{Dentry, global, repeat};
+use crate::locate::locate;
 use crate::maps::BoundTable;
 use crate::place::Place;
 use crate::scope::Subject;
-use crate::walk::{Landmark, Walk};
 
 #[repr(C)]
 pub struct Move {
@@ -33,14 +33,15 @@ pub struct Move {
 impl Move {
     #[inline(always)]
     pub fn rename(subject: Subject, from: Dentry, to: Dentry) -> Self {
+        let (binding, directory) = (subject.binding(), from.load_is_directory());
         Self {
-            binding: subject.binding(),
+            binding,
             from,
             to,
-            source: Place::lost(Reason::Internal),
-            target: Place::lost(Reason::Internal),
+            source: locate(binding, from, directory),
+            target: locate(binding, to, directory),
             slot: subject.slot,
-            directory: from.load_is_directory(),
+            directory,
             link: false,
             replaces: to.load_inode().is_some(),
             cell: 0,
@@ -54,7 +55,6 @@ impl Move {
 
     #[inline(always)]
     pub fn judge(mut self) -> Outcome {
-        locate_ends(&mut self);
         Outcome(judge_move(&mut self))
     }
 
@@ -99,15 +99,6 @@ impl Move {
             same
         });
         Some(usize::from(self.cell) != Right::ALL.len())
-    }
-}
-
-global! {
-    guard_locate_ends as fn locate_ends(step: &mut Move) -> u32, or 0, {
-        let mut walk = Walk::new(step.binding, Landmark::NONE);
-        step.source = walk.to(step.from, step.directory);
-        step.target = walk.to(step.to, step.directory);
-        0
     }
 }
 

@@ -10,11 +10,10 @@ use guard_common::limits::{
 use guard_common::report::{Report, flag};
 
 use crate::case::Case;
-use crate::filesystem::key_of;
-use crate::kernel::{
-    Binprm, Dentry, Task, current_pid, global, now, opaque, rename_sequence, repeat,
-};
+use crate::filesystem::{export_of, key_of};
+use crate::kernel::{Binprm, Dentry, Task, global, now, opaque, rename_sequence, repeat};
 use crate::maps::{CONTROL, REPORTS, TALLIES, word};
+use crate::pids;
 use crate::scope::Subject;
 
 /// The most that one copy adds: a name and its NUL.
@@ -95,20 +94,19 @@ impl<const N: usize> Record<N> {
     fn push_name(&mut self) -> Option<bool> {
         let dentry = Dentry(self.source);
         let parent = dentry.parent()?;
-        if parent == dentry {
-            // As in the walk, names from both sides of a rename can spell a path that never existed.
-            if rename_sequence()? != self.sequence {
-                return self.restart_path().map(|()| true);
-            }
-            self.source = Dentry::NONE.0;
-            return Some(false);
+        let at_root = parent == dentry;
+        if let Some(name) = if at_root { export_of(dentry) } else { Some(dentry.name()?) } {
+            let (to, from) = (self.room()?, name as *const c_void);
+            // SAFETY: as in `push_piece`.
+            let copied = unsafe { helper::bpf_probe_read_kernel_str(to, PIECE as u32, from) };
+            self.head.text_end += copied.max(0) as u32;
         }
-        let name = dentry.name()? as *const c_void;
-        // SAFETY: as in `push_piece`.
-        let copied = unsafe { helper::bpf_probe_read_kernel_str(self.room()?, PIECE as u32, name) };
-        self.head.text_end += copied.max(0) as u32;
-        self.source = parent.0;
-        Some(true)
+        // As in the walk, names from both sides of a rename can spell a path that never existed.
+        if at_root && rename_sequence()? != self.sequence {
+            return self.restart_path().map(|()| true);
+        }
+        self.source = if at_root { Dentry::NONE.0 } else { parent.0 };
+        Some(!at_root)
     }
 
     /// Appends a file's names. Returns its device.
@@ -138,7 +136,7 @@ impl<const N: usize> Record<N> {
             time: now(),
             detail: case.detail.into(),
             scope: Subject::at(case.slot).map_or(0, |subject| subject.fixed().serial),
-            pid: current_pid(),
+            pid: pids::current(),
             uid: aya_ebpf::helpers::bpf_get_current_uid_gid() as u32,
             layers: case.ruling.deny,
             flags: case.flags,

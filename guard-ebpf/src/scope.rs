@@ -4,7 +4,7 @@ use aya_ebpf::helpers::generated::bpf_get_current_cgroup_id;
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
 use guard_common::maps::{Binding, Bucket, Scope};
 
-use crate::kernel::{Sock, Task, follow, global, offset, opaque, read, repeat};
+use crate::kernel::{Sock, Task, fence, follow, global, offset, opaque, read, repeat};
 use crate::maps::{CONTROL, INDEX, SCOPES, Word, word};
 
 /// What a search gives if it couldn't read the hierarchy. No slot has this number.
@@ -168,6 +168,7 @@ global! {
         };
         // Read before the search, so that an attach during it voids the note made below.
         let epoch = word!(control, epoch).get();
+        fence();
         repeat(1 << 20, || climb(search) == Some(true));
         if search.slot == 0 && let Some(bucket) = INDEX.get_ptr_mut(Bucket::of(id)) {
             word!(bucket, unguarded).set(id ^ epoch);

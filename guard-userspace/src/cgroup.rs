@@ -36,8 +36,12 @@ impl Cgroup {
         Ok(Self { id: path.metadata()?.ino(), path })
     }
 
+    /// It gets the owner of its parent, so that a user's service manager can remove it with its unit.
     pub fn create(path: PathBuf) -> anyhow::Result<Self> {
-        let made = fs::DirBuilder::new().recursive(true).mode(0o755).create(&path);
+        let parent = path.parent().and_then(|parent| parent.metadata().ok());
+        let (uid, gid) = parent.map_or((0, 0), |parent| (parent.uid(), parent.gid()));
+        let make = || fs::DirBuilder::new().recursive(true).mode(0o755).create(&path);
+        let made = crate::users::as_user(uid, gid, make).flatten();
         made.with_context(|| format!("creating the cgroup {}", path.display()))?;
         Ok(Self { id: path.metadata()?.ino(), path })
     }

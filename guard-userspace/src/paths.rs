@@ -18,6 +18,8 @@ pub const RECORDS: &str = "/run/agent-guard/state";
 pub const STATE_DIR: &str = "/var/lib/agent-guard";
 pub const LOG_DIR: &str = "/var/log/agent-guard";
 pub const LOG: &str = "/var/log/agent-guard/events.jsonl";
+/// The verifier's log, if the kernel has refused a program.
+pub const LOAD_LOG: &str = "/var/log/agent-guard/verifier.log";
 
 pub const BPFFS: &str = "/sys/fs/bpf";
 pub const PINS: &str = "/sys/fs/bpf/agent-guard";

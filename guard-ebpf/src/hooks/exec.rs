@@ -7,46 +7,26 @@ use super::file::require;
 use super::{guarded, hook, in_scope};
 use crate::case::{Case, Outcome, manner, right};
 use crate::command::{self, Exec};
-use crate::kernel::{Binprm, Dentry, File, Task, global, is_named, offset, read};
+use crate::kernel::{Binprm, Dentry, File, Task, global, offset, read};
+use crate::launch;
 use crate::locate::locate;
-use crate::maps::{EXECS, LAUNCHING, lookup};
+use crate::maps::EXECS;
 use crate::scope::Subject;
-use crate::walk::{Landmark, Walk};
+use crate::walk::walk;
 
 const PROT_EXEC: u64 = 4;
-
-/// Ends the exemption of a child of systemd, unless it is starting systemd's own executor.
-#[inline(always)]
-fn end_launch(bprm: Binprm) -> Option<()> {
-    let task = Task::current().0;
-    let stage = lookup(&LAUNCHING, &task)?;
-    let _ = LAUNCHING.remove(task);
-    let name = bprm.file()?.dentry()?.name()?;
-    let executor = is_named(name, b"systemd-")?
-        && is_named(name + 8, b"executor")?
-        && read::<u8>(name + 16)? == 0;
-    (stage == 0 && executor).then(|| LAUNCHING.insert(task, 1, 0).ok())?
-}
 
 /// Leaves for `bprm_committed_creds` what it can't see: the script, and who asks.
 #[inline(always)]
 fn note(bprm: Binprm, ruling: Ruling) -> Option<()> {
-    let task = Task::current().0;
-    let earlier = lookup(&EXECS, &task).filter(|_| bprm.filename() != bprm.interpreter());
-    let exec = match earlier {
-        Some(exec) => {
-            let (old, ask) = (exec.interpreters, exec.interpreters.ask | ruling.ask);
-            let hard = old.ask & !old.soft | ruling.ask & !ruling.soft;
-            Exec { interpreters: Ruling { ask, soft: ask & !hard, ..old }, ..exec }
-        }
-        None => Exec {
-            program: bprm.file()?.dentry()?,
-            argc: bprm.argc()?.into(),
-            own: ruling,
-            interpreters: Ruling::default(),
-        },
-    };
-    EXECS.insert(task, exec, 0).ok()
+    let task = Task::current();
+    let mut exec = Exec::new(bprm.file()?.dentry()?, bprm.argc()?, ruling);
+    if bprm.filename()? != bprm.interpreter()? && exec.update_from(task) {
+        let (old, ask) = (exec.interpreters, exec.interpreters.ask | ruling.ask);
+        let hard = old.ask & !old.soft | ruling.ask & !ruling.soft;
+        exec.interpreters = Ruling { ask, soft: ask & !hard, ..old };
+    }
+    EXECS.insert(task.0, exec, 0).ok()
 }
 
 global! {
@@ -60,7 +40,7 @@ hook! {
     /// Runs for the file that was named, and again for each interpreter.
     fn bprm_check_security(arguments) {
         let bprm = Binprm(arguments.get(0));
-        end_launch(bprm);
+        launch::advance(bprm);
         guarded(|subject| {
             let (binding, file) = (subject.binding(), bprm.load_file()?.load_dentry()?);
             let place = locate(binding, file, false);
@@ -75,7 +55,9 @@ hook! {
 hook! {
     fn bprm_committed_creds(arguments) {
         in_scope(|subject| {
-            command::judge(subject, Binprm(arguments.get(0)));
+            if command::judge(subject, Binprm(arguments.get(0))) {
+                launch::await_mounts(subject);
+            }
             Some(Outcome::ALLOW)
         });
         Outcome::ALLOW
@@ -99,7 +81,7 @@ hook! {
 #[inline(always)]
 fn make_executable(subject: Subject, file: Dentry) -> Outcome {
     let binding = subject.binding();
-    let place = Walk::new(binding, Landmark::NONE).to(file, false);
+    let place = walk(binding, file, false);
     if place.is_clear(right(Right::Map)) {
         return Outcome::ALLOW;
     }

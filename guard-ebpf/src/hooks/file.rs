@@ -1,13 +1,17 @@
 //! Every way to read or change a file.
 
+use guard_common::maps::Binding;
 use guard_common::report::Reason;
 use guard_common::verdict::{Op, Right};
 
 use super::{guarded, hook};
 use crate::case::{Case, Outcome, manner, right};
-use crate::kernel::{Dentry, File, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, offset, read};
+use crate::kernel::{
+    Dentry, File, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, global, offset, read,
+};
 use crate::locate::locate;
 use crate::moves::Move;
+use crate::place::Place;
 use crate::scope::Subject;
 
 const READ: u32 = right(Right::Read);
@@ -28,9 +32,52 @@ pub fn require(
     if place.is_clear(rights) {
         return Outcome::ALLOW;
     }
-    let mut case = Case::new(subject, binding, Op::Read, Reason::Internal).on_file(file, directory);
-    case.manner = manner;
-    case.consult(place, rights).decide()
+    let slot = subject.slot;
+    Outcome(object(&mut Access {
+        binding,
+        file,
+        place,
+        slot,
+        rights,
+        manner,
+        directory,
+        zero: [0; 5],
+    }))
+}
+
+/// An access to which some layer objects. Its case takes stack only once the walk is over.
+#[repr(C)]
+struct Access {
+    binding: Binding,
+    file: Dentry,
+    place: Place,
+    slot: u32,
+    rights: u32,
+    manner: u16,
+    directory: bool,
+    zero: [u8; 5],
+}
+
+global! {
+    guard_object as fn object(access: &mut Access) -> i64, or Outcome::EACCES.0, {
+        let Some(subject) = Subject::at(access.slot) else { return Outcome::EACCES.0 };
+        let mut case = Case::new(subject, access.binding, Op::Read, Reason::Internal)
+            .on_file(access.file, access.directory);
+        case.manner = access.manner;
+        case.consult(access.place, access.rights).decide().0
+    }
+}
+
+global! {
+    guard_refuse_device as fn decide_device(device: &mut [u64; 2]) -> i64, or Outcome::EACCES.0, {
+        let Some(subject) = Subject::at(device[0] as u32) else { return Outcome::EACCES.0 };
+        Case::floor(subject, Reason::Device, 0).on_file(Dentry(device[1]), false).decide().0
+    }
+}
+
+#[inline(always)]
+fn refuse_device(subject: Subject, device: Dentry) -> Outcome {
+    Outcome(decide_device(&mut [subject.slot.into(), device.0]))
 }
 
 /// Requires `write` on something that exists.
@@ -81,7 +128,7 @@ hook! {
             let file = File(arguments.get(0));
             let (dentry, kind) = (file.load_dentry()?, file.load_kind()?);
             if kind == S_IFBLK {
-                return Some(Case::floor(subject, Reason::Device, 0).on_file(dentry, false).decide());
+                return Some(refuse_device(subject, dentry));
             }
             let (mode, flags) = (file.load_mode(), file.load_flags());
             // O_RDONLY | O_TRUNC empties a file; access mode 3 opens one for ioctls.
@@ -100,7 +147,7 @@ hook! {
             let (name, kind) = (Dentry(arguments.get(1)), arguments.get(2) as u16 & S_IFMT);
             // Character device 0:0 is a whiteout, which anybody may make.
             if kind == S_IFBLK || (kind == S_IFCHR && arguments.get(3) as u32 != 0) {
-                return Some(Case::floor(subject, Reason::Device, 0).on_file(name, false).refuse());
+                return Some(refuse_device(subject, name).as_error(Outcome::EPERM));
             }
             // open(2) passes no type bits here on some kernels, and `file_open` follows.
             let opens = matches!(kind, 0 | S_IFREG);

@@ -1,16 +1,18 @@
 //! What no policy can grant. The floor's paths and ports are in the table and its maps.
 
-use guard_common::maps::{PROBE_ERRNO, PROBE_IOCTL};
+use guard_common::maps::{PROBE_ERRNO, PROBE_IOCTL, SURVEY_IOCTL};
 use guard_common::report::Reason;
 
 use super::file::change;
 use super::{Arguments, guarded, hook, in_scope};
 use crate::case::{Case, Outcome};
+use crate::filesystem::survey;
 use crate::kernel::{
-    Binprm, File, Task, UserNamespace, current_pid, follow, is_named, offset, read,
+    Binprm, Dentry, File, Task, UserNamespace, current_pid, follow, is_named, offset, read,
 };
-use crate::maps::{HELD, LAUNCHING, lookup};
+use crate::maps::{HELD, lookup};
 use crate::scope::{Standing, Subject};
+use crate::{launch, pids};
 
 #[inline(always)]
 fn forbid(reason: Reason, detail: u32) -> Outcome {
@@ -29,12 +31,11 @@ hook! {
     fn task_kill(arguments) {
         guarded(|subject| {
             let (target, number) = (Task(arguments.get(0)), arguments.get(2) as u32);
-            let pid = target.pid()?;
-            if pid == current_pid() || reaches(subject, target) {
+            if target.pid()? == current_pid() || reaches(subject, target) {
                 return Some(Outcome::ALLOW);
             }
             // Signal 0 only asks whether a process exists, and EPERM answers that truly.
-            Some(Case::floor(subject, Reason::Signal, pid).quiet_if(number == 0).refuse())
+            Some(Case::floor(subject, Reason::Signal, pids::of(target)).quiet_if(number == 0).refuse())
         })
     }
 }
@@ -44,9 +45,9 @@ hook! {
         const NOAUDIT: u64 = 4;
         guarded(|subject| {
             let target = Task(arguments.get(0));
-            let pid = target.pid()?;
+            let pid = pids::of(target);
             // A held process must stay as it was shown, and a launching one has rights to steal.
-            let sealed = lookup(&HELD, &pid).is_some() || lookup(&LAUNCHING, &target.0).is_some();
+            let sealed = lookup(&HELD, &pid).is_some() || launch::is_setting_up(target);
             if !sealed && reaches(subject, target) {
                 return Some(Outcome::ALLOW);
             }
@@ -130,7 +131,12 @@ fn ioctl(arguments: &Arguments) -> Outcome {
 
     let command = arguments.get(1) as u32;
     if command == PROBE_IOCTL {
+        pids::note_controller();
         return Outcome(-i64::from(PROBE_ERRNO));
+    }
+    if command == SURVEY_IOCTL {
+        let mut directory = File(arguments.get(0)).dentry().unwrap_or(Dentry::NONE);
+        return Outcome(-i64::from(survey(&mut directory)));
     }
     let reason = match command as u16 {
         TIOCSTI | TIOCLINUX => Reason::Terminal,
@@ -168,8 +174,11 @@ hook! {
         const NOAUDIT: u64 = 2;
         // SYS_MODULE, SYS_RAWIO, SYS_BOOT, MAC_OVERRIDE and MAC_ADMIN.
         const FORBIDDEN: u64 = 1 << 16 | 1 << 17 | 1 << 22 | 1 << 32 | 1 << 33;
+        const SYS_ADMIN: u32 = 21;
         let capability = arguments.get(2) as u32 & 63;
-        if FORBIDDEN >> capability & 1 == 0 {
+        if capability == SYS_ADMIN {
+            on_mount_attributes()
+        } else if FORBIDDEN >> capability & 1 == 0 {
             Outcome::ALLOW
         } else {
             in_scope(|subject| {
@@ -192,6 +201,21 @@ fn change_mounts(subject: Subject) -> Option<Outcome> {
         return Some(Case::floor(subject, Reason::Mount, 0).refuse());
     }
     Some(Outcome::ALLOW)
+}
+
+/// The calls that set a mount's attributes have no hook, but they do ask for CAP_SYS_ADMIN.
+#[inline(always)]
+fn on_mount_attributes() -> Outcome {
+    // Every architecture has these numbers. The x32 ABI adds a high bit.
+    const MOUNT_SETATTR: u16 = 442;
+    const OPEN_TREE_ATTR: u16 = 467;
+    in_scope(
+        #[inline(always)]
+        |subject| match Task::current_syscall()? as u16 {
+            MOUNT_SETATTR | OPEN_TREE_ATTR => change_mounts(subject),
+            _ => Some(Outcome::ALLOW),
+        },
+    )
 }
 
 #[inline(always)]

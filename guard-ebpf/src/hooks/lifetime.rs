@@ -1,36 +1,24 @@
-//! The births and deaths of tasks and filesystems.
+//! The births, moves and deaths of tasks, directories and filesystems.
 
-use aya_ebpf::helpers::bpf_get_current_comm;
 use guard_common::report::Reason;
 
 use super::{guarded, hook};
 use crate::case::{Case, Outcome};
-use crate::kernel::{SuperBlock, Task};
-use crate::maps::{CONTROL, EXECS, FILESYSTEMS, HELD, LAUNCHING, lookup, word};
-use crate::scope::Standing;
-
-/// Whether an unguarded systemd is forking. Its child sets a service up from inside the service's
-/// cgroup, with mounts and cgroup writes that the floor would refuse.
-#[inline(always)]
-fn is_service_manager() -> bool {
-    bpf_get_current_comm().is_ok_and(|name| name[..8] == *b"systemd\0")
-        && matches!(Standing::current(), Standing::Unguarded)
-}
+use crate::filesystem::mark_case_folding;
+use crate::kernel::{Dentry, Inode, SuperBlock, Task};
+use crate::maps::{CONTROL, EXECS, FILESYSTEMS, HELD, lookup, word};
+use crate::{directories, launch, pids};
 
 hook! {
     fn task_alloc(arguments) {
         const CLONE_INTO_CGROUP: u64 = 1 << 33;
-        let child = arguments.get(0);
-        if is_service_manager() {
-            // If the map is full, the child is judged like any other process.
-            let _ = LAUNCHING.insert(child, 0, 0);
+        let child = Task(arguments.get(0));
+        if launch::pass_on(child) {
             Outcome::ALLOW
         } else {
             guarded(|subject| {
                 // An earlier task at this address must leave no exemption behind.
-                if lookup(&LAUNCHING, &child).is_some() {
-                    LAUNCHING.remove(child).ok()?;
-                }
+                launch::forget(child);
                 if arguments.get(1) & CLONE_INTO_CGROUP == 0 {
                     return Some(Outcome::ALLOW);
                 }
@@ -42,13 +30,9 @@ hook! {
 
 #[inline(always)]
 fn forget(task: Task) -> Option<()> {
-    let _ = LAUNCHING.remove(task.0);
+    launch::forget(task);
     let _ = EXECS.remove(task.0);
-    let id = task.thread_id()?;
-    // A task whose fork failed still carries its parent's id.
-    if !task.has_run()? {
-        return None;
-    }
+    let id = pids::take_at_exit(task)?;
     if lookup(&HELD, &id).is_some_and(|hold| hold.task == task.0) {
         let _ = HELD.remove(id);
     }
@@ -68,6 +52,35 @@ hook! {
     fn sb_delete(arguments) {
         if let Some(device) = SuperBlock(arguments.get(0)).device() {
             let _ = FILESYSTEMS.remove(device);
+        }
+        Outcome::ALLOW
+    }
+}
+
+hook! {
+    /// The kernel calls this for each line of mountinfo, which the controller reads again after it
+    /// has given a filesystem its key.
+    fn sb_show_options(arguments) {
+        mark_case_folding(SuperBlock(arguments.get(1)));
+        Outcome::ALLOW
+    }
+}
+
+hook! {
+    /// For an exchange it runs once for each side.
+    fn inode_rename(arguments) {
+        if Dentry(arguments.get(1)).load_is_directory() {
+            directories::note_rename(Inode(arguments.get(0)));
+        }
+        Outcome::ALLOW
+    }
+}
+
+hook! {
+    fn inode_free_security(arguments) {
+        let inode = Inode(arguments.get(0));
+        if inode.load_is_directory() {
+            directories::note_free(inode);
         }
         Outcome::ALLOW
     }

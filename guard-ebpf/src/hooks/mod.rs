@@ -12,7 +12,7 @@ use guard_common::report::Reason;
 
 use crate::case::{Case, Outcome};
 use crate::command::stop_if_woken;
-use crate::kernel::opaque;
+use crate::kernel::{global, opaque};
 use crate::scope::{Standing, Subject};
 
 /// A hook's arguments.
@@ -47,6 +47,14 @@ fn errno(outcome: Outcome) -> i32 {
     opaque((opaque(above_lowest) as i64 + LOWEST) as u64) as i32
 }
 
+global! {
+    /// A function of its own, so that not every hook's frame has room for a case.
+    guard_refuse_unreadable as fn refuse_unreadable(slot: &mut u32) -> i64, or Outcome::EPERM.0, {
+        let refuse = |subject| Case::floor(subject, Reason::Internal, 0).refuse();
+        Subject::at(*slot).map_or(Outcome::EPERM, refuse).0
+    }
+}
+
 /// Judges the current task, if it is guarded. What can't be read is refused.
 ///
 /// A closure that several programs share must be `#[inline(always)]`: as a function of its own it
@@ -57,7 +65,7 @@ fn in_scope(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
         Standing::Unguarded => Outcome::ALLOW,
         Standing::Unknown => Outcome::EACCES,
         Standing::Guarded(subject) => {
-            judge(subject).unwrap_or_else(|| Case::floor(subject, Reason::Internal, 0).refuse())
+            judge(subject).unwrap_or_else(|| Outcome(refuse_unreadable(&mut { subject.slot })))
         }
     }
 }

@@ -56,14 +56,19 @@ impl Dentry {
     }
 
     #[inline(always)]
-    pub fn load_inode(self) -> Option<u64> {
-        load_pointer(self.0 + offset!(dentry_inode))
+    pub fn load_inode(self) -> Option<Inode> {
+        load_pointer(self.0 + offset!(dentry_inode)).map(Inode)
+    }
+
+    /// It is odd while the dentry's name or parent is changing, and differs afterwards.
+    #[inline(always)]
+    pub fn load_sequence(self) -> u32 {
+        load(self.0 + offset!(dentry_sequence))
     }
 
     #[inline(always)]
     pub fn load_is_directory(self) -> bool {
-        self.load_inode()
-            .is_some_and(|inode| load::<u16>(inode + offset!(inode_mode)) & S_IFMT == S_IFDIR)
+        self.load_inode().is_some_and(Inode::load_is_directory)
     }
 
     /// The name's first byte. Names under 32 bytes always lie in the dentry itself.
@@ -90,10 +95,40 @@ impl Dentry {
     }
 
     #[inline(always)]
-    pub fn folds_case(self) -> Option<bool> {
-        const S_CASEFOLD: u32 = 1 << 15;
-        let inode = follow(self.0 + offset!(dentry_inode))?;
-        Some(read::<u32>(inode + offset!(inode_flags))? & S_CASEFOLD != 0)
+    pub fn inode(self) -> Option<Inode> {
+        peek_pointer(self.0 + offset!(dentry_inode)).map(Inode)
+    }
+
+    /// For the root of a tree on NFS: the address of `HOST:/PATH`, the export that it is.
+    #[inline(always)]
+    pub fn export(self) -> Option<u64> {
+        peek_pointer(self.0 + offset!(dentry_filesystem_data))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Inode(pub u64);
+
+impl Inode {
+    pub const NONE: Self = Self(0);
+
+    #[inline(always)]
+    pub fn load_is_directory(self) -> bool {
+        load::<u16>(self.0 + offset!(inode_mode)) & S_IFMT == S_IFDIR
+    }
+
+    #[inline(always)]
+    pub fn owner(self) -> Option<u32> {
+        read(self.0 + offset!(inode_uid))
+    }
+
+    /// Whether somebody holds its lock for writing. A real-time kernel's locks can't tell.
+    #[inline(always)]
+    pub fn is_write_locked(self) -> Option<bool> {
+        const WRITER_LOCKED: u64 = 1;
+        let offset = Some(offset!(inode_lock)).filter(|&offset| offset != u64::from(ABSENT))?;
+        Some(peek::<u64>(self.0 + offset)? & WRITER_LOCKED != 0)
     }
 }
 

@@ -2,7 +2,11 @@
 //!
 //! A view made from a hook's argument may use `load`, a plain load that the verifier checks against
 //! BTF. Any view may use `read`, which costs a helper call and so stays off the common path, or
-//! `peek` for memory that is known to be there.
+//! `peek` for memory that is known to be there. Where a verifier refuses either short cut, the
+//! loader turns it into `read`.
+//!
+//! No pointer from a load is passed to a helper that wants a trusted one: which members keep a
+//! pointer trusted changes from kernel to kernel.
 
 mod fs;
 mod net;
@@ -27,6 +31,12 @@ static RENAME_LOCK: Global<u64> = Global::new(0);
 /// The BTF id of a structure that starts with a word, or 0 if the kernel can't cast to it.
 #[unsafe(no_mangle)]
 static WORD_TYPE: Global<u32> = Global::new(0);
+/// 0 if `load` must call the helper.
+#[unsafe(no_mangle)]
+static TYPED_LOADS: Global<u32> = Global::new(0);
+/// 0 on x86, whose processors keep loads in order, and stores too.
+#[unsafe(no_mangle)]
+static WEAK_ORDERING: Global<u32> = Global::new(1);
 
 /// The running kernel's offset of a member.
 macro_rules! offset {
@@ -74,7 +84,7 @@ pub fn peek<T: Copy>(address: u64) -> Option<T> {
     // SAFETY: the loader links this to `bpf_rdonly_cast`, which has this signature.
     let cast: extern "C" fn(u64, u32) -> u64 =
         unsafe { core::mem::transmute(CAST_PLACEHOLDER as usize) };
-    Some(load(cast(address, word_type)))
+    Some(dereference(cast(address, word_type)))
 }
 
 #[inline(always)]
@@ -89,9 +99,41 @@ pub fn follow(address: u64) -> Option<u64> {
 }
 
 #[inline(always)]
-fn load<T: Copy>(address: u64) -> T {
+fn dereference<T: Copy>(address: u64) -> T {
     // SAFETY: the verifier accepts this only through a typed pointer, and the JIT handles faults.
     unsafe { (address as *const T).read_volatile() }
+}
+
+/// A bad address reads as 0.
+#[inline(always)]
+fn load<T: Copy + Default>(address: u64) -> T {
+    if TYPED_LOADS.load() == 0 { read(address).unwrap_or_default() } else { dereference(address) }
+}
+
+/// Keeps the loads before it from passing those after it, and likewise the stores.
+///
+/// BPF has no fence instruction before Linux 6.15. An atomic operation that returns a value is
+/// fully ordered on every architecture, so this does one on a word of the stack.
+#[inline(always)]
+pub fn fence() {
+    if WEAK_ORDERING.load() != 0 {
+        let mut word = 0_u64;
+        // SAFETY: it adds 0 to a local variable.
+        unsafe {
+            core::arch::asm!(
+                "{0} = atomic_fetch_add((u64 *)({1} + 0), {0})",
+                inout(reg) 0_u64 => _, in(reg) &raw mut word
+            );
+        }
+    }
+}
+
+/// The low half of an address, as a number: the verifier allows no arithmetic on a typed pointer.
+#[inline(always)]
+pub fn low_half(mut address: u64) -> u64 {
+    // SAFETY: the instruction only clears the register's high half.
+    unsafe { core::arch::asm!("w1 = w1", inout("r1") address, options(pure, nomem, nostack)) };
+    address
 }
 
 #[inline(always)]
@@ -131,9 +173,13 @@ macro_rules! global {
 }
 pub(crate) use global;
 
+/// Reads that lie between two calls with the same even result saw no rename.
 #[inline(always)]
 pub fn rename_sequence() -> Option<u32> {
-    peek(RENAME_LOCK.load())
+    fence();
+    let sequence = peek(RENAME_LOCK.load());
+    fence();
+    sequence
 }
 
 #[inline(always)]
@@ -142,10 +188,15 @@ pub fn now() -> u64 {
     unsafe { helper::bpf_ktime_get_boot_ns() }
 }
 
+/// In the initial PID namespace.
 #[inline(always)]
 pub fn current_pid() -> u32 {
     (aya_ebpf::helpers::bpf_get_current_pid_tgid() >> 32) as u32
 }
+
+pub const SIGKILL: u32 = 9;
+pub const SIGCONT: u32 = 18;
+pub const SIGSTOP: u32 = 19;
 
 /// Signals the current process. Returns whether the signal was sent.
 #[inline(always)]

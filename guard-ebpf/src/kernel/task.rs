@@ -4,6 +4,9 @@ use aya_ebpf::helpers::generated as helper;
 
 use super::{Dentry, File, S_IFIFO, S_IFMT, follow, load_pointer, offset, read};
 
+/// The size of a `struct upid`: a pid and its namespace.
+const UPID_SIZE: u64 = 16;
+
 #[derive(Clone, Copy)]
 pub struct UserNamespace(pub u64);
 
@@ -65,13 +68,41 @@ impl Task {
         read(self.0 + offset!(task_tgid))
     }
 
+    /// The address of the process's `struct pid`, and how deep its PID namespace is nested.
+    #[inline(always)]
+    fn pids(self) -> Option<(u64, u32)> {
+        let pid = follow(follow(self.0 + offset!(task_leader))? + offset!(task_pids))?;
+        Some((pid, read(pid + offset!(pid_level))?))
+    }
+
     /// The pid as the process itself sees it.
     #[inline(always)]
     pub fn namespaced_pid(self) -> Option<u32> {
-        const UPID_SIZE: u64 = 16;
-        let pid = follow(follow(self.0 + offset!(task_leader))? + offset!(task_pids))?;
-        let level = read::<u32>(pid + offset!(pid_level))?;
+        let (pid, level) = self.pids()?;
         read(pid + offset!(pid_numbers) + UPID_SIZE * u64::from(level))
+    }
+
+    /// Its pid in the namespace with this inode number, if that is among the first few levels.
+    #[inline(always)]
+    pub fn pid_in(self, namespace: u32) -> Option<u32> {
+        const MAX_LEVEL: u32 = 4;
+        let (pid, deepest) = self.pids()?;
+        for level in (1..=MAX_LEVEL).take_while(|&level| level <= deepest) {
+            let entry = pid + offset!(pid_numbers) + UPID_SIZE * u64::from(level);
+            let own = follow(entry + offset!(upid_namespace))?;
+            if read::<u32>(own + offset!(pid_namespace_number))? == namespace {
+                return read(entry);
+            }
+        }
+        None
+    }
+
+    /// The number of the system call that the current task is in.
+    #[inline(always)]
+    pub fn current_syscall() -> Option<u32> {
+        // SAFETY: the second helper takes what the first one returns.
+        let registers = unsafe { helper::bpf_task_pt_regs(helper::bpf_get_current_task_btf()) };
+        read(registers as u64 + offset!(registers_syscall))
     }
 
     /// The address of its cgroup in the unified hierarchy.

@@ -4,6 +4,7 @@ use std::process::ExitCode;
 
 use serde_json::json;
 
+use super::bootloader;
 use super::options::print;
 use crate::control::Client;
 use crate::control::protocol::{Request, Status};
@@ -16,40 +17,55 @@ pub struct Args {
     /// Print JSON
     #[arg(long)]
     json: bool,
+    /// Turn the BPF security module on from the next boot, after showing the change and asking
+    #[arg(long, conflicts_with = "json")]
+    fix: bool,
+    /// Don't ask
+    #[arg(long, requires = "fix")]
+    yes: bool,
 }
 
-fn provoke_denial() -> anyhow::Result<String> {
+/// Returns what the controller says about its speed.
+fn provoke_denial() -> anyhow::Result<Option<String>> {
     let (mut client, controller) = connect_or_start()?;
-    let proved = client.call::<()>(&Request::Prove);
+    let speed = client.call(&Request::Prove);
     let status = Client::connect().and_then(|mut it| it.call::<Status>(&Request::Status));
     if let Some(controller) = controller {
         controller.release(status.as_ref().is_ok_and(|status| status.agents.is_empty()));
     }
-    proved?;
+    let speed = speed?;
     anyhow::ensure!(
         status?.enforcing,
         "the guard's pins are gone; `sudo agent-guard reload` repairs them"
     );
-    Ok("the kernel denied a forbidden read".to_owned())
+    Ok(speed)
 }
 
-fn denial() -> Check {
-    provoke_denial().map_err(|error| {
-        // A controller in another process can only pass on its words.
-        let known = [support::loads_refused(), support::lsm_inactive(None), support::not_root()];
-        let detail = format!("{error:#}");
-        known.into_iter().find(|unfit| detail.contains(&unfit.detail)).unwrap_or(Unfit {
-            remedy: Remedy::Failed,
-            detail,
-            fix: "see the daemon's log (`journalctl -u agent-guard`)".to_owned(),
-        })
-    })
+fn live_checks() -> Vec<(&'static str, Check)> {
+    match provoke_denial() {
+        Ok(speed) => {
+            let denial = ("denial", Ok("the kernel denied a forbidden read".to_owned()));
+            [denial].into_iter().chain(speed.map(|speed| ("speed", Ok(speed)))).collect()
+        }
+        Err(error) => {
+            let detail = format!("{error:#}");
+            let fix = "see the daemon's log (`journalctl -u agent-guard`)".to_owned();
+            let unfit = Unfit::from_words(&detail);
+            vec![("denial", Err(unfit.unwrap_or(Unfit { remedy: Remedy::Failed, detail, fix })))]
+        }
+    }
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let mut checks = Vec::from(support::checks());
     if checks.iter().all(|(_, check)| check.is_ok()) {
-        checks.push(("denial", denial()));
+        checks.extend(live_checks());
+    }
+    let lacks_lsm = |(_, check): &(_, Check)| {
+        check.as_ref().is_err_and(|unfit| unfit.detail == support::lsm_inactive().detail)
+    };
+    if args.fix && checks.iter().any(lacks_lsm) {
+        return bootloader::enable_bpf_lsm(args.yes);
     }
     let worst = checks.iter().filter_map(|(_, check)| Some(check.as_ref().err()?.remedy)).min();
     if args.json {

@@ -8,11 +8,12 @@ use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use guard_common::table::fs_key::FIRST_DYNAMIC;
+use guard_common::table::fs_key::{FIRST_DYNAMIC, FOLDS_CASE};
 use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Verdict};
 use serde_json::{Value, json};
 
 use super::check::{cite, settings};
+use crate::kernel::Survey;
 use crate::mounts::{Namespace, View};
 use crate::policy::{self, Context, Explanation, Filesystem, Key, LayerDecision, Stack, Target};
 use crate::text::printable;
@@ -43,6 +44,7 @@ pub fn run(args: Args) -> Result<ExitCode> {
         Some(id) => crate::control::agent_stack(id)?,
         None => {
             let context = Context::of_caller(args.workspace.as_deref())?;
+            context.workspace.as_deref().into_iter().for_each(Survey::warn_about);
             let policy = policy::load(&args.policy, &settings().policy_dir)?.resolve(&context)?;
             let audits = policy.audits();
             let stack = Stack::of(policy);
@@ -75,9 +77,17 @@ pub fn run(args: Args) -> Result<ExitCode> {
 
 /// The mounts that an agent started here would have.
 fn own_filesystems() -> Result<Vec<Filesystem>> {
+    const MAY_FOLD_CASE: [&str; 5] = ["bcachefs", "ext4", "f2fs", "overlay", "tmpfs"];
     let (mut namespace, _) = Namespace::open(std::process::id()).context("opening mountinfo")?;
     namespace.refresh(|device| Ok((device.saturating_add(FIRST_DYNAMIC), false)))?;
-    Ok(View::of([&namespace]).filesystems)
+    let mut filesystems = View::of([&namespace]).filesystems;
+    // Only the loaded guard knows which of these have directories that can ignore case.
+    for filesystem in filesystems.iter_mut().filter(|it| MAY_FOLD_CASE.contains(&&*it.kind)) {
+        if Survey::of(&filesystem.mounts[0].point).is_some_and(|survey| survey.folds_case) {
+            filesystem.key |= FOLDS_CASE;
+        }
+    }
+    Ok(filesystems)
 }
 
 struct Question<'a> {
@@ -108,7 +118,10 @@ impl Question<'_> {
             Target::Socket { names } => {
                 let path = self.real(&names[0])?;
                 let target = Target::Socket { names: self.names(&path) };
-                (format!("unix:{}", path.display()), self.stack.explain(op, &target))
+                (
+                    format!("unix:{}", path.display()),
+                    self.stack.explain_on(self.filesystems, op, &target),
+                )
             }
             Target::Command { mut names, args, piped } => {
                 let is_operator = |word: &Vec<u8>| [&b"|"[..], b"||", b"&&"].contains(&&word[..]);
@@ -123,7 +136,7 @@ impl Question<'_> {
                     .map(|arg| expand_home(as_path(arg)).into_os_string().into_encoded_bytes());
                 let command = Target::Command { names, args: args.collect(), piped };
                 let program = Target::Path { names: self.names(&path), directory: false };
-                (text.to_owned(), self.stack.explain_run(&program, &command))
+                (text.to_owned(), self.stack.explain_run_on(self.filesystems, &program, &command))
             }
             target => (text.to_owned(), self.stack.explain(op, &target)),
         };

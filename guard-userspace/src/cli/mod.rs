@@ -3,6 +3,7 @@
 mod approvals;
 mod attach;
 mod audit;
+mod bootloader;
 mod check;
 mod daemon;
 mod doctor;

@@ -65,3 +65,14 @@ pub fn print(line: impl std::fmt::Display) -> anyhow::Result<()> {
         result => result.context("writing to standard output"),
     }
 }
+
+/// Asks on standard error, and takes anything but a yes for a no.
+pub fn confirm(question: &str) -> anyhow::Result<bool> {
+    eprint!("{question} [y/N] ");
+    let mut answer = String::new();
+    ensure!(
+        std::io::stdin().read_line(&mut answer)? > 0,
+        "nobody answered; pass --yes to go ahead"
+    );
+    Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}

@@ -104,7 +104,7 @@ pub enum Request {
     Unload {
         force: bool,
     },
-    /// Provokes a real denial.
+    /// Provokes a real denial. The answer says which optimisations are in use.
     Prove,
     /// Asks a controller that `run` started to make way for the daemon.
     Yield,

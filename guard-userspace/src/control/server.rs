@@ -146,7 +146,7 @@ impl Server {
                 done(controller.override_for(caller.uid, &id, time, &reason)?)
             }
             Request::Unload { force } => done(controller.unload(force)?),
-            Request::Prove => controller.prove().and_then(done),
+            Request::Prove => controller.prove().and_then(|()| done(controller.speed()?)),
             Request::Yield => done(controller.give_way()),
             _ => bail!("the request is out of place"),
         }

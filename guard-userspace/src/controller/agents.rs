@@ -16,7 +16,7 @@ use crate::process::{Process, cgroup_of};
 use crate::users::User;
 
 impl Controller {
-    /// Where the cgroups of runs lie: root's, and outside the daemon's own unit.
+    /// Where the cgroups of runs lie whose callers are in the root cgroup.
     pub(super) fn own_cgroups(&self) -> PathBuf {
         self.cgroup_root.join("agent-guard")
     }
@@ -77,13 +77,13 @@ impl Controller {
         child: u32,
     ) -> anyhow::Result<(u32, Vec<String>)> {
         let child = Process::open(child).context("finding the command's process")?;
-        let status = child.status()?;
+        let (status, origin) = (child.status()?, child.cgroup(&self.cgroup_root)?);
         ensure!(
             status.parent == caller.process.pid()
                 && caller.process.is_alive()
                 && (caller.uid == 0 || status.uids == [caller.uid; 4])
-                && self.scope_at(&child.cgroup(&self.cgroup_root)?).is_none(),
-            "only the caller's own unguarded child can be guarded, from the host's pid namespace"
+                && self.scope_at(&origin).is_none(),
+            "only the caller's own unguarded child can be guarded, from the daemon's PID namespace"
         );
         let (id, mut notices) = (new.id.clone(), Vec::new());
         let (mut agent, layer) = self.vet(caller, new, &mut notices)?;
@@ -94,7 +94,13 @@ impl Controller {
             agent.namespaces.extend(self.open_namespace(&child)?);
         }
         let role = Role::Agent(agent.into());
-        let serial = self.create(&self.own_cgroups(), id, role, Some(layer))?;
+        // Inside the caller's cgroup, the agent stays under the limits and the lifetime of its
+        // slice, login and unit.
+        let stem = match origin == self.cgroup_root {
+            true => self.own_cgroups().join(&id),
+            false => origin.join(format!("agent-guard-{id}")),
+        };
+        let serial = self.create(&stem, id, role, Some(layer))?;
         if let Err(error) = self.admit(serial, &child) {
             self.reap(serial);
             return Err(error);
@@ -141,17 +147,22 @@ impl Controller {
         path: &Path,
     ) -> anyhow::Result<Vec<String>> {
         let cgroup = self.attachable(caller, path)?;
-        self.reap_attached();
+        // Nothing tells when an attached cgroup is removed.
+        self.reap_all();
         let (id, mut notices) = (new.id.clone(), Vec::new());
         let (mut agent, layer) = self.vet(caller, new, &mut notices)?;
         agent.attached = true;
 
-        let overlaps =
-            |other: &Path| other.starts_with(&cgroup.path) || cgroup.path.starts_with(other);
+        // A run that was started in this cgroup keeps its own policy.
+        let overlaps = |other: &Record| {
+            cgroup.path.starts_with(&other.cgroup.path)
+                || (other.cgroup.path.starts_with(&cgroup.path)
+                    && other.agent().is_some_and(|agent| agent.attached))
+        };
         let mut records = self.agents.keys().map(|serial| &self.scopes[serial].record);
-        if let Some(other) = records.find(|other| overlaps(&other.cgroup.path)) {
+        if let Some(other) = records.find(|other| overlaps(other)) {
             let old = self.agent_of(other.serial).record;
-            if other.cgroup != cgroup || other.id != id || old.user != agent.user {
+            if !old.attached || other.cgroup != cgroup || other.id != id || old.user != agent.user {
                 bail!("{} overlaps agent {}", cgroup.path.display(), other.id);
             }
             agent.namespaces = old.namespaces.clone();
@@ -176,14 +187,5 @@ impl Controller {
         let role = Role::Agent(agent.into());
         self.add(Record { serial, slot, id, cgroup, role, layer: Some(layer) }, true)?;
         Ok(notices)
-    }
-
-    /// Nothing tells when an attached cgroup is removed.
-    pub(super) fn reap_attached(&mut self) {
-        for agent in self.agent_serials() {
-            if self.agent_of(agent).record.attached {
-                self.reap(agent);
-            }
-        }
     }
 }

@@ -147,24 +147,20 @@ impl Controller {
             target.push('…');
         }
 
+        let on = view.filesystem(head.target_filesystem);
         let caused = |&(bit, _): &(usize, &Resolved)| head.layers >> bit & 1 != 0;
         let causes = || scope.stack.policies().filter(caused).map(|(_, policy)| policy);
         let objection = |policy: &Resolved| {
-            let mut decisions = targets.iter().map(|target| policy.decide(report.op, target));
+            let mut decisions =
+                targets.iter().map(|target| policy.decide_on(on, report.op, target));
             decisions.find(|it| it.rule.is_some() && it.verdict != Some(Verdict::Allow))?.rule
         };
         let ruled = causes().find_map(|policy| Some((policy, objection(policy)?)));
         let (policy, rule) = ruled.filter(|_| head.layers & FLOOR == 0).unzip();
         let reason = match report.reason {
-            Reason::Policy if report.op == Op::Floor => {
-                let explained =
-                    targets.first().map(|it| scope.stack.explain(judged_op(report), it));
-                Some(
-                    explained
-                        .and_then(|it| it.floor)
-                        .unwrap_or("the filesystem controls the kernel"),
-                )
-            }
+            Reason::Policy if report.op == Op::Floor => targets
+                .first()
+                .and_then(|it| scope.stack.explain_at(on, judged_op(report), it).floor),
             Reason::Policy => None,
             reason => Some(reason.text()),
         };

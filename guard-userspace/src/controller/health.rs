@@ -83,6 +83,10 @@ impl Controller {
         }
     }
 
+    pub fn speed(&self) -> anyhow::Result<String> {
+        self.kernel.speed()
+    }
+
     pub(super) fn require_enforcing(&self) -> anyhow::Result<()> {
         ensure!(kernel::is_active(), "the guard's programs no longer run; restart the daemon");
         ensure!(
@@ -167,7 +171,7 @@ impl Controller {
     fn make_round(&mut self) {
         self.feed.expire();
         if !self.is_idle() {
-            self.reap_attached();
+            self.reap_all();
             self.refresh_all_mounts();
             self.is_enforcing();
         }

@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use anyhow::Context;
+use rustix::process::Signal;
 use tokio::io::Interest;
 use tokio::task::AbortHandle;
 
@@ -106,8 +107,21 @@ impl Controller {
         }
     }
 
-    /// A process of the agent met an unknown filesystem. If it is in a namespace that root made
-    /// for it, as systemd does for a service, that namespace's names are added.
+    /// Lets a service's program go on, once its table has the mounts that systemd made for it.
+    pub(super) fn finish_launch(&mut self, scope: u32, pid: u32) {
+        let Ok(process) = Process::open(pid) else { return };
+        self.refresh_changed_mounts();
+        if let Some(agent) = self.scopes.get(&scope).map(|scope| scope.lineage[0])
+            && let Err(error) = self.adopt_namespace(agent, pid)
+            && process.is_alive()
+        {
+            tracing::error!("the service's own mounts stay denied: {error:#}");
+        }
+        let _ = process.signal(Signal::CONT);
+    }
+
+    /// If a process of the agent is in a namespace that root made for it, as systemd does for a
+    /// service, that namespace's names are added.
     pub(super) fn adopt_namespace(&mut self, agent: u32, pid: u32) -> anyhow::Result<()> {
         let process = Process::open(pid)?;
         let (record, number) =

@@ -62,6 +62,9 @@ impl Controller {
 
     fn handle_report(&mut self, report: &Decoded) {
         let serial = report.head.scope;
+        if report.has(flag::LAUNCHED) {
+            return self.finish_launch(serial, report.head.pid);
+        }
         // The probe's reports have no scope, nor have those that race with a `detach`.
         let Some(agent) = self.scopes.get(&serial).map(|scope| scope.lineage[0]) else { return };
         if report.has(flag::GRANT_USED) {

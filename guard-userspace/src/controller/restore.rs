@@ -21,7 +21,7 @@ impl Controller {
             errors.extend(self.adopt(record).err().map(|it| it.context(format!("restoring {id}"))));
         }
         self.prove()?;
-        self.kernel.scopes.set_controller(std::process::id());
+        self.kernel.announce_controller();
         self.catch_up();
         self.reap_all();
         for serial in self.scopes.keys().copied().collect::<Vec<_>>() {

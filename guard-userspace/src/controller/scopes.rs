@@ -26,11 +26,12 @@ impl Controller {
         Ok(self.last_slot)
     }
 
-    /// Makes a cgroup in `dir` for a new scope. Returns the scope's serial too.
-    fn make_cgroup(&self, dir: &Path, id: &str) -> anyhow::Result<(u32, Cgroup)> {
+    /// Makes the cgroup `stem`.SERIAL for a new scope. Returns the serial too.
+    fn make_cgroup(&self, stem: &Path) -> anyhow::Result<(u32, Cgroup)> {
         loop {
             let serial = self.kernel.serials.next()?;
-            let path = dir.join(format!("{id}.{serial}"));
+            let mut path = stem.to_owned();
+            path.as_mut_os_string().push(format!(".{serial}"));
             // One that an unloaded guard left may still have processes.
             if path.exists() {
                 continue;
@@ -43,16 +44,16 @@ impl Controller {
         }
     }
 
-    /// Makes a cgroup in `dir`, and guards it.
+    /// Makes the cgroup `stem`.SERIAL, and guards it.
     pub(super) fn create(
         &mut self,
-        dir: &Path,
+        stem: &Path,
         id: String,
         role: Role,
         layer: Option<Layer>,
     ) -> anyhow::Result<u32> {
         let slot = self.free_slot()?;
-        let (serial, cgroup) = self.make_cgroup(dir, &id)?;
+        let (serial, cgroup) = self.make_cgroup(stem)?;
         let record = Record { serial, slot, id, cgroup: cgroup.clone(), role, layer };
         self.add(record, false).inspect_err(|_| drop(cgroup.remove()))?;
         Ok(serial)

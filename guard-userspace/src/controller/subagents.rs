@@ -52,8 +52,8 @@ impl Controller {
                     self.agents[&agent].subagents.len() < MAX_SUBAGENTS,
                     "the limit of {MAX_SUBAGENTS} subagents at once for one agent is reached"
                 );
-                let dir = self.scopes[&parent].record.cgroup.path.clone();
-                self.create(&dir, id, Role::Subagent { parent, kind }, layer)?
+                let stem = self.scopes[&parent].record.cgroup.path.join(&id);
+                self.create(&stem, id, Role::Subagent { parent, kind }, layer)?
             }
         };
         self.mark_used(agent, serial);

@@ -14,11 +14,14 @@ fn call(kind: u8, number: u32) -> [u8; 8] {
     [CALL, kind, 0, 0, a, b, c, d]
 }
 
-/// Returns the type that the object is to cast to: one that starts with a word. Before Linux 6.2
-/// that is 0, and the verifier drops the calls as dead code.
+/// The function, and a type to cast to: one that starts with a word. Linux has it from 6.2 on.
+pub fn find(btf: &Btf) -> Option<(u32, u32)> {
+    btf.function_id("bpf_rdonly_cast").zip(btf.structure_id("timespec64"))
+}
+
+/// Returns the type that the object is to cast to. With 0, the verifier drops the calls as dead code.
 pub fn link(object: &mut [u8], btf: &Btf) -> u32 {
-    let found = btf.function_id("bpf_rdonly_cast").zip(btf.structure_id("timespec64"));
-    let Some((function, word)) = found else { return 0 };
+    let Some((function, word)) = find(btf) else { return 0 };
     for instruction in object.as_chunks_mut().0 {
         if *instruction == call(0, CAST_PLACEHOLDER) {
             *instruction = call(KERNEL_FUNCTION, function);

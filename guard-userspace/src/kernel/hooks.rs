@@ -4,8 +4,12 @@ use anyhow::bail;
 
 use super::btf::Btf;
 
-/// LSM hooks that every supported kernel has. Each has a program of the same name.
+/// LSM hooks that every supported kernel has. Each has a program of the same name. They are
+/// attached in this order, and the directory cache must be kept true before it is filled.
 const REQUIRED: &[(&str, &str)] = &[
+    ("inode_rename", "files: a renamed directory leaves the cache"),
+    ("inode_free_security", "files: a freed directory leaves the cache"),
+    ("sb_show_options", "files: the controller learns where names ignore case"),
     ("file_open", "files: read, write, list, and no block devices"),
     ("path_mknod", "files: create"),
     ("path_mkdir", "files: create"),
@@ -39,7 +43,7 @@ const REQUIRED: &[(&str, &str)] = &[
     ("bprm_creds_from_file", "floor: no setuid gain"),
     ("file_ioctl", "floor: TIOCSTI, snapshots and file flags"),
     ("bpf", "floor: no bpf(2)"),
-    ("capable", "floor: no modules, reboot or raw I/O"),
+    ("capable", "floor: no modules, reboot, raw I/O or mount attributes"),
     ("sb_mount", "floor: mounts"),
     ("sb_umount", "floor: mounts"),
     ("sb_remount", "floor: mounts"),

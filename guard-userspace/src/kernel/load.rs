@@ -2,11 +2,12 @@
 
 use std::fs::File;
 use std::io::{self, BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use aya::programs::links::FdLink;
-use aya::programs::{CgroupAttachMode, CgroupSockAddr, Lsm};
+use aya::programs::{CgroupAttachMode, CgroupSockAddr, Lsm, ProgramError};
 use aya::{Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
 use guard_common::maps::PINNED;
 use guard_common::offsets::Offsets;
@@ -15,13 +16,29 @@ use sha2::{Digest, Sha256};
 use super::btf::Btf;
 use super::hooks::{self, Hook};
 use super::support::{self, BTF};
-use super::{Plain, cast, pins};
+use super::{Plain, Shortcuts, cast, pins};
+use crate::paths::{LOAD_LOG, LOG_DIR};
 
 static OBJECT: &[u8] = include_bytes!("../../bpf/guard.bpf.o");
 
-/// Tells this build's programs from another's.
-pub fn object_hash() -> String {
-    hex::encode(&Sha256::digest(OBJECT)[..8])
+/// The fixed inode number of the initial PID namespace.
+const INITIAL_PID_NAMESPACE: u64 = 0xefff_fffc;
+
+/// The inode number of this process's PID namespace, or 0 for the initial one.
+fn pid_namespace() -> anyhow::Result<u32> {
+    let own = std::fs::read_link("/proc/self").context("reading /proc/self")?;
+    ensure!(
+        own.as_os_str() == std::process::id().to_string().as_str(),
+        "/proc is that of another PID namespace: mount this one's, as `unshare --mount-proc` does"
+    );
+    let number = std::fs::metadata("/proc/self/ns/pid").context("reading /proc/self/ns/pid")?.ino();
+    Ok(if number == INITIAL_PID_NAMESPACE { 0 } else { number as u32 })
+}
+
+/// Tells these programs from another build's, and from those loaded with other settings.
+pub fn identity(shortcuts: Shortcuts, debug: bool) -> anyhow::Result<String> {
+    let settings = format!("{shortcuts:?} {debug} {}", pid_namespace()?);
+    Ok(hex::encode(&Sha256::new().chain_update(OBJECT).chain_update(settings).finalize()[..8]))
 }
 
 fn rename_lock() -> anyhow::Result<u64> {
@@ -61,17 +78,54 @@ fn attach_dns(object: &mut Ebpf, name: &str, cgroup: &File) -> anyhow::Result<Fd
     Ok(program.take_link(link)?.try_into()?)
 }
 
-/// Attaches every program, on the pinned maps if there are any. The links aren't pinned yet.
-pub fn attach(cgroup_root: &Path, debug: bool) -> anyhow::Result<(Ebpf, Vec<(String, FdLink)>)> {
+/// The programs, attached but not yet pinned.
+pub struct Attached {
+    pub object: Ebpf,
+    pub links: Vec<(String, FdLink)>,
+    pub shortcuts: Shortcuts,
+}
+
+/// Attaches every program, on the pinned maps if there are any, with as many short cuts as this
+/// kernel's verifier takes.
+pub fn attach(cgroup_root: &Path, debug: bool) -> anyhow::Result<Attached> {
     let data = std::fs::read(BTF).with_context(|| format!("reading {BTF}"))?;
-    let layout = Btf::parse(&data)?;
+    let mut log = String::new();
+    let mut refused = String::new();
+    for shortcuts in Shortcuts::offered_by(&Btf::parse(&data)?) {
+        let error = match attach_with(shortcuts, &data, cgroup_root, debug) {
+            Ok(attached) => return Ok(attached),
+            Err(error) => error,
+        };
+        let Some(ProgramError::LoadError { io_error, verifier_log }) = error.downcast_ref() else {
+            return Err(error);
+        };
+        refused = format!("{error}: {io_error}");
+        log += &format!("{refused}\nwith the short cuts {shortcuts:?}\n{verifier_log}\n");
+        let saved = std::fs::create_dir_all(LOG_DIR).and_then(|()| std::fs::write(LOAD_LOG, &log));
+        if let Err(error) = saved {
+            tracing::warn!("the verifier's log can't be saved as {LOAD_LOG}: {error}");
+        }
+    }
+    Err(support::verifier_refused(&refused).into())
+}
+
+fn attach_with(
+    shortcuts: Shortcuts,
+    data: &[u8],
+    cgroup_root: &Path,
+    debug: bool,
+) -> anyhow::Result<Attached> {
+    let layout = Btf::parse(data)?;
     let hooks = hooks::select(&layout)?;
     let offsets = Plain(Offsets::find(|path| layout.offset(path))?);
     let (rename_lock, debug) = (rename_lock()?, u32::from(debug));
-    let btf = aya::Btf::parse(&data, Endianness::default())?;
+    let btf = aya::Btf::parse(data, Endianness::default())?;
     // aya needs the bytes aligned, as the system's allocator leaves them.
     let mut code = OBJECT.to_vec();
-    let word_type = cast::link(&mut code, &layout);
+    let word_type = if shortcuts == Shortcuts::All { cast::link(&mut code, &layout) } else { 0 };
+    let typed_loads = u32::from(shortcuts != Shortcuts::None);
+    let (weak_ordering, pid_namespace) =
+        (u32::from(!cfg!(target_arch = "x86_64")), pid_namespace()?);
 
     let mut loader = EbpfLoader::new();
     loader
@@ -80,6 +134,9 @@ pub fn attach(cgroup_root: &Path, debug: bool) -> anyhow::Result<(Ebpf, Vec<(Str
         .override_global("OFFSETS", &offsets, true)
         .override_global("RENAME_LOCK", &rename_lock, true)
         .override_global("WORD_TYPE", &word_type, true)
+        .override_global("TYPED_LOADS", &typed_loads, true)
+        .override_global("WEAK_ORDERING", &weak_ordering, true)
+        .override_global("PID_NAMESPACE", &pid_namespace, true)
         .override_global("DEBUG", &debug, true);
     for name in PINNED {
         loader.map_pin_path(name, pins::map(name));
@@ -98,5 +155,5 @@ pub fn attach(cgroup_root: &Path, debug: bool) -> anyhow::Result<(Ebpf, Vec<(Str
             attach_dns(&mut object, name, &cgroup).with_context(|| format!("attaching {name}"))?;
         links.push((name.to_owned(), link));
     }
-    Ok((object, links))
+    Ok(Attached { object, links, shortcuts })
 }

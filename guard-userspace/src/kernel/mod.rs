@@ -9,7 +9,9 @@ mod reports;
 mod scopes;
 mod serials;
 mod shared;
+mod shortcuts;
 pub mod support;
+mod survey;
 mod syscall;
 mod tables;
 
@@ -30,6 +32,8 @@ use self::pins::{Pins, open_map};
 pub use self::reports::Decoded;
 pub use self::scopes::Scopes;
 pub use self::serials::Serials;
+use self::shortcuts::Shortcuts;
+pub use self::survey::Survey;
 pub use self::tables::Tables;
 
 /// A layout of guard-common, as aya takes it.
@@ -84,6 +88,7 @@ pub struct Kernel {
     /// Loopback ports that no guarded process may address.
     pub reserved_ports: HashMap<MapData, u32, u8>,
     filesystems: HashMap<MapData, u32, u32>,
+    shortcuts: Shortcuts,
 }
 
 /// Passes the programs' debug log on to the controller's own.
@@ -109,26 +114,41 @@ impl Kernel {
         opened
     }
 
+    fn adopt_or_attach(cgroup_root: &Path, debug: bool) -> anyhow::Result<(Pins, Shortcuts)> {
+        // The debug log isn't pinned, so its programs can't be taken over.
+        for shortcuts in Shortcuts::ALL.into_iter().filter(|_| !debug) {
+            if let Some(pins) = Pins::adopt(&load::identity(shortcuts, debug)?)? {
+                return Ok((pins, shortcuts));
+            }
+        }
+        let load::Attached { mut object, links, shortcuts } = load::attach(cgroup_root, debug)?;
+        if debug {
+            relay_log(&mut object)?;
+        }
+        Ok((Pins::create(&load::identity(shortcuts, debug)?, links)?, shortcuts))
+    }
+
+    /// Which optimisations are in use, in words.
+    pub fn speed(&self) -> anyhow::Result<String> {
+        Ok(self.shortcuts.describe(&btf::Btf::parse(&std::fs::read(support::BTF)?)?))
+    }
+
+    /// Tells the programs which process answers for held ones, and whose death to notice.
+    pub fn announce_controller(&self) {
+        self.scopes.set_controller(std::process::id());
+        is_active();
+    }
+
     fn open_pinned(cgroup_root: &Path, debug: bool) -> anyhow::Result<Self> {
         pins::prepare()?;
-        let hash = load::object_hash() + if debug { "debug" } else { "" };
-        // The debug log isn't pinned, so its programs can't be taken over.
-        let pins = match if debug { None } else { Pins::adopt(&hash)? } {
-            Some(pins) => pins,
-            None => {
-                let (mut object, links) = load::attach(cgroup_root, debug)?;
-                if debug {
-                    relay_log(&mut object)?;
-                }
-                Pins::create(&hash, links)?
-            }
-        };
+        let (pins, shortcuts) = Self::adopt_or_attach(cgroup_root, debug)?;
         if !is_active() {
-            return Err(support::lsm_inactive(None).into());
+            return Err(support::lsm_inactive().into());
         }
         let scopes = Scopes::open()?;
         Ok(Self {
             pins,
+            shortcuts,
             serials: Serials::open()?,
             tables: Tables::open(scopes.used_slots().map(|slot| scopes.binding(slot)))?,
             scopes,

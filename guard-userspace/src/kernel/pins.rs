@@ -123,7 +123,12 @@ impl Pins {
     /// Drops the programs and maps of other builds. Call it once every scope is in the new maps.
     pub fn retire_others(&self) -> io::Result<()> {
         let others = entries(&layout().join("links")).into_iter().chain(entries(Path::new(PINS)));
-        others.filter(|dir| !self.dir.starts_with(dir)).try_for_each(fs::remove_dir_all)
+        others.filter(|dir| !self.dir.starts_with(dir)).try_for_each(fs::remove_dir_all)?;
+        let is_ours = |path: &PathBuf| PINNED.iter().any(|name| path.ends_with(name));
+        entries(&layout().join("maps"))
+            .iter()
+            .filter(|it| !is_ours(it))
+            .try_for_each(fs::remove_file)
     }
 
     pub fn are_intact(&self) -> bool {

@@ -7,6 +7,8 @@ use std::path::PathBuf;
 use guard_common::report::{Reason, Report};
 use guard_common::verdict::{Op, Verdict};
 
+use crate::mounts::export_path;
+
 /// A report with its payload taken apart.
 #[derive(Clone, Debug)]
 pub struct Decoded<'a> {
@@ -23,8 +25,12 @@ pub struct Decoded<'a> {
 
 /// The path within a filesystem, from names that run upwards.
 fn path(names: &[u8]) -> PathBuf {
-    let names = names.split(|&byte| byte == 0).rev().map(OsStr::from_bytes);
-    std::iter::once(OsStr::new("/")).chain(names.filter(|name| !name.is_empty())).collect()
+    let mut path = PathBuf::from("/");
+    for name in names.split(|&byte| byte == 0).rev().filter(|name| !name.is_empty()) {
+        // Only an NFS export has a slash.
+        path.push(export_path(name).unwrap_or(OsStr::from_bytes(name).as_ref()));
+    }
+    path
 }
 
 impl<'a> Decoded<'a> {

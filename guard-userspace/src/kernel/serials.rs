@@ -31,6 +31,7 @@ impl Serials {
 
     pub fn next(&self) -> anyhow::Result<u32> {
         let serial = self.last().fetch_add(1, SeqCst) + 1;
-        u32::try_from(serial).context("serial numbers are used up; unload the guard or reboot")
+        let fitting = u32::try_from(serial).ok().filter(|&it| it < fs_key::FOLDS_CASE);
+        fitting.context("serial numbers are used up; unload the guard or reboot")
     }
 }

@@ -4,7 +4,10 @@ use std::path::Path;
 
 use serde::Serialize;
 
+use crate::paths::LOAD_LOG;
+
 pub const BTF: &str = "/sys/kernel/btf/vmlinux";
+const ACTIVE_MODULES: &str = "/sys/kernel/security/lsm";
 
 /// What it takes to make a machine fit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -22,6 +25,16 @@ pub struct Unfit {
     pub remedy: Remedy,
     pub detail: String,
     pub fix: String,
+}
+
+impl Unfit {
+    /// Takes apart an error that a controller in another process could only pass on in words.
+    pub fn from_words(text: &str) -> Option<Self> {
+        let (detail, fix) = text.split_once(". To fix it: ")?;
+        let known = [loads_refused(), lsm_inactive(), not_root()];
+        let same = known.into_iter().find(|known| detail.contains(&known.detail));
+        Some(same.unwrap_or_else(|| unfit(Remedy::Unsupported, detail, fix)))
+    }
 }
 
 /// What was found, in words.
@@ -43,22 +56,47 @@ pub fn loads_refused() -> Unfit {
     unfit(
         Remedy::Unsupported,
         "the kernel refuses to load LSM programs",
-        "run as root of the machine itself, not in a container or sandbox, and without \
-         `lockdown=confidentiality`",
+        "run as root of the machine itself, not in a container or sandbox",
     )
 }
 
-/// The way to turn the BPF LSM on, given the modules that are active.
-pub fn lsm_inactive(active: Option<&str>) -> Unfit {
-    let list = active.map_or("<the list in /sys/kernel/security/lsm>", str::trim);
+/// `refusal` says which program, and the errno.
+pub fn verifier_refused(refusal: &str) -> Unfit {
+    unfit(
+        Remedy::Unsupported,
+        format!("this kernel's verifier refuses the guard ({refusal})"),
+        format!("boot another kernel or upgrade agent-guard, and report it with {LOAD_LOG}"),
+    )
+}
+
+fn lockdown() -> Check {
+    let modes = std::fs::read_to_string("/sys/kernel/security/lockdown").unwrap_or_default();
+    match modes.split(['[', ']']).nth(1) {
+        Some("confidentiality") => Err(unfit(
+            Remedy::Unsupported,
+            "the kernel is locked down for confidentiality, which keeps BPF from reading its memory",
+            "replace `lockdown=confidentiality` by `lockdown=integrity` on the kernel's command \
+             line, and reboot",
+        )),
+        mode => Ok(mode.unwrap_or("none").to_owned()),
+    }
+}
+
+pub fn lsm_inactive() -> Unfit {
+    let list = active_modules().unwrap_or_else(|| format!("<the list in {ACTIVE_MODULES}>"));
     unfit(
         Remedy::NeedsReboot,
         "`bpf` is missing from the kernel's `lsm=` list, so programs attach and enforce nothing",
         format!(
-            "add `lsm={list},bpf` to GRUB_CMDLINE_LINUX in /etc/default/grub, run update-grub \
-             and reboot"
+            "run `sudo agent-guard doctor --fix`, which adds `lsm={list},bpf` to the kernel's \
+             command line, and reboot"
         ),
     )
+}
+
+/// The security modules in use, separated by commas, if securityfs is mounted.
+pub fn active_modules() -> Option<String> {
+    Some(std::fs::read_to_string(ACTIVE_MODULES).ok()?.trim().to_owned())
 }
 
 fn kernel() -> Check {
@@ -83,18 +121,18 @@ fn btf() -> Check {
 }
 
 fn lsm() -> Check {
-    let Ok(active) = std::fs::read_to_string("/sys/kernel/security/lsm") else {
+    let Some(active) = active_modules() else {
         return Ok("securityfs isn't mounted; the denial test decides".to_owned());
     };
-    if active.trim().split(',').any(|name| name == "bpf") {
-        return Ok(active.trim().to_owned());
+    if active.split(',').any(|name| name == "bpf") {
+        return Ok(active);
     }
     let data = std::fs::read(BTF).unwrap_or_default();
     if super::btf::Btf::parse(&data).is_ok_and(|btf| btf.parameters("bpf_lsm_bpf").is_none()) {
         let fix = "install a kernel built with CONFIG_BPF_LSM";
         return Err(unfit(Remedy::Unsupported, "the kernel has no BPF LSM", fix));
     }
-    Err(lsm_inactive(Some(&active)))
+    Err(lsm_inactive())
 }
 
 fn cgroups() -> Check {
@@ -109,8 +147,14 @@ fn cgroups() -> Check {
 }
 
 /// Every check that needs no privileges, by name.
-pub fn checks() -> [(&'static str, Check); 4] {
-    [("kernel", kernel()), ("btf", btf()), ("lsm", lsm()), ("cgroup2", cgroups())]
+pub fn checks() -> [(&'static str, Check); 5] {
+    [
+        ("kernel", kernel()),
+        ("btf", btf()),
+        ("lsm", lsm()),
+        ("lockdown", lockdown()),
+        ("cgroup2", cgroups()),
+    ]
 }
 
 /// The first thing that keeps this process from loading the guard.

@@ -15,7 +15,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags};
 use sha2::{Digest, Sha256};
 
-pub use self::mountinfo::{Entry, parse};
+pub use self::mountinfo::{Entry, export_path, parse};
 use crate::policy::{Filesystem, Mount};
 
 /// The inode number of the mount namespace of `pid`.
@@ -147,6 +147,10 @@ impl View {
 
     /// The names of the file at `path` within the filesystem `key`, oldest mount first.
     pub fn names(&self, key: u32, path: &Path) -> Vec<PathBuf> {
-        self.filesystems.iter().filter(|fs| fs.key == key).flat_map(|fs| fs.names(path)).collect()
+        self.filesystem(key).map(|filesystem| filesystem.names(path)).unwrap_or_default()
+    }
+
+    pub fn filesystem(&self, key: u32) -> Option<&Filesystem> {
+        self.filesystems.iter().find(|filesystem| filesystem.key == key)
     }
 }

@@ -1,9 +1,9 @@
 //! Parses /proc/PID/mountinfo.
 #![forbid(unsafe_code)]
 
-use std::ffi::OsString;
-use std::os::unix::ffi::OsStringExt;
-use std::path::PathBuf;
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::path::{Path, PathBuf};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Entry {
@@ -39,6 +39,11 @@ fn unescape(mut field: &[u8]) -> PathBuf {
     }
 }
 
+/// The path of an NFS export, which is written `HOST:/PATH`.
+pub fn export_path(export: &[u8]) -> Option<&Path> {
+    Some(OsStr::from_bytes(&export[export.iter().position(|&byte| byte == b'/')?..]).as_ref())
+}
+
 fn entry(line: &[u8]) -> Option<Entry> {
     let mut fields = line.split(|&byte| byte == b' ');
     let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
@@ -46,8 +51,14 @@ fn entry(line: &[u8]) -> Option<Entry> {
     let (root, point) = (fields.next()?, unescape(fields.next()?));
     // An unlinked file keeps its name in the dentry tree, where the kernel's walk finds it.
     let unlinked = root.strip_suffix(b"//deleted");
-    let (root, deleted) = (unescape(unlinked.unwrap_or(root)), unlinked.is_some());
-    let kind = String::from_utf8_lossy(fields.skip_while(|&field| field != b"-").nth(1)?).into();
+    let (mut root, deleted) = (unescape(unlinked.unwrap_or(root)), unlinked.is_some());
+    let mut fields = fields.skip_while(|&field| field != b"-");
+    let kind: String = String::from_utf8_lossy(fields.nth(1)?).into();
+    // NFS shows every root as `/`. Its source says what is mounted, and the kernel's walk goes by that.
+    if matches!(kind.as_str(), "nfs" | "nfs4") {
+        let source = unescape(fields.next()?);
+        root = export_path(source.as_os_str().as_bytes()).unwrap_or("/".as_ref()).to_owned();
+    }
     let valid = major < 1 << 12 && minor < 1 << 20 && point.is_absolute();
     valid.then_some(Entry { device: major << 20 | minor, root, point, kind, deleted })
 }
@@ -78,6 +89,12 @@ mod tests {
             deleted: true,
         };
         assert_eq!(entries[1], expected);
+    }
+
+    #[test]
+    fn the_root_of_an_nfs_mount_is_its_path_on_the_server() {
+        let entries = parse(b"40 25 0:50 / /home rw - nfs4 [::1]:/srv/my\\040homes/ rw\n").unwrap();
+        assert_eq!(entries[0].root, Path::new("/srv/my homes"));
     }
 
     #[test]

@@ -5,8 +5,10 @@ use std::ops::RangeInclusive;
 
 use guard_common::verdict::{Op, Verdict};
 
+use super::filesystem::Filesystem;
 use super::pattern::{Matcher, Ports, names_of, normalise_host};
 use super::rules::{Key, List, Resolved, Rule, Tier};
+use super::spelling::Spelling;
 use super::target::Target;
 use crate::events::RuleRef;
 
@@ -28,7 +30,7 @@ pub struct HostRule {
 
 /// One name of a target, in the form that patterns match.
 enum Subject<'a> {
-    Path(Vec<&'a [u8]>, bool),
+    Path(Vec<&'a [u8]>, bool, Spelling),
     Abstract(&'a [u8]),
     Address(SocketAddr),
     Host(String, u16),
@@ -36,13 +38,14 @@ enum Subject<'a> {
 }
 
 impl Target {
-    fn subjects(&self) -> Vec<Subject<'_>> {
+    fn subjects(&self, spelling: Spelling) -> Vec<Subject<'_>> {
         match self {
-            Self::Path { names, directory } => {
-                names.iter().map(|name| Subject::Path(names_of(name), *directory)).collect()
-            }
+            Self::Path { names, directory } => names
+                .iter()
+                .map(|name| Subject::Path(names_of(name), *directory, spelling))
+                .collect(),
             Self::Socket { names } => {
-                names.iter().map(|name| Subject::Path(names_of(name), false)).collect()
+                names.iter().map(|name| Subject::Path(names_of(name), false, spelling)).collect()
             }
             Self::Abstract(name) => vec![Subject::Abstract(name)],
             Self::Address(address) => vec![Subject::Address(*address)],
@@ -66,10 +69,11 @@ fn comparable(name: &str) -> String {
 }
 
 impl Rule {
-    fn covers(&self, subject: &Subject<'_>, grants: bool) -> bool {
+    fn covers(&self, subject: &Subject<'_>, grants: bool, restricts: bool) -> bool {
         self.any.iter().any(|matcher| match (matcher, subject) {
-            (Matcher::Path(glob), Subject::Path(path, directory)) => {
-                glob.matches(path, *directory, grants)
+            (Matcher::Path(glob), Subject::Path(path, directory, spelling)) => {
+                glob.may_reach(path)
+                    && spelling.apply(glob, restricts).matches(path, *directory, grants)
             }
             (Matcher::Abstract(words), Subject::Abstract(name)) => words.matches(name),
             (Matcher::Address(range), Subject::Address(address)) => range.contains(*address),
@@ -93,8 +97,9 @@ impl Rule {
 
 impl List {
     fn find(&self, subject: &Subject<'_>) -> Option<&Rule> {
-        let rule = self.rules.iter().find(|rule| rule.covers(subject, self.tier == Tier::Allow))?;
-        (!self.exceptions.iter().any(|exception| exception.covers(subject, false))).then_some(rule)
+        let allows = self.tier == Tier::Allow;
+        let rule = self.rules.iter().find(|rule| rule.covers(subject, allows, !allows))?;
+        (!self.exceptions.iter().any(|it| it.covers(subject, false, allows))).then_some(rule)
     }
 }
 
@@ -120,12 +125,17 @@ impl Resolved {
     /// What this policy alone says, whatever its mode. `self` is left out, since it depends on who
     /// listens. No policy allows [`Op::Floor`].
     pub fn decide(&self, op: Op, target: &Target) -> Decision {
+        self.decide_on(None, op, target)
+    }
+
+    /// As [`Self::decide`], for a file on a filesystem that may ignore case.
+    pub fn decide_on(&self, filesystem: Option<&Filesystem>, op: Op, target: &Target) -> Decision {
         let key = match target {
             Target::Command { .. } => Some(Key::Command),
             _ => Key::ALL.into_iter().find(|key| key.op() == op),
         };
         let Some(key) = key else { return Decision { verdict: Some(Verdict::Deny), rule: None } };
-        let subjects = target.subjects();
+        let subjects = target.subjects(Spelling::of(filesystem));
         for tier in [Tier::Deny, Tier::Ask, Tier::Allow] {
             for &source in sources(tier, key) {
                 for list in self.lists.iter().filter(|list| list.tier == tier && list.key == source)

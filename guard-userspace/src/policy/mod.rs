@@ -25,6 +25,7 @@ mod recent;
 mod resolve;
 mod rules;
 mod source;
+mod spelling;
 mod stack;
 mod symlinks;
 mod target;

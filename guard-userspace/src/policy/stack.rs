@@ -1,7 +1,7 @@
 //! All the layers that bind one scope, and their joint verdict.
 
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Layers, Op, Ruling, Verdict};
@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::decide::Decision;
 use super::filesystem::{Filesystem, locate};
+use super::pattern::{End, PathGlob, names_of};
 use super::rules::Resolved;
+use super::spelling::Spelling;
 use super::target::Target;
 
 /// Everything that one table is compiled from, but for the mounts.
@@ -74,25 +76,46 @@ pub struct LayerDecision {
     pub decision: Decision,
 }
 
+fn filesystem_of<'a>(filesystems: &'a [Filesystem], target: &Target) -> Option<&'a Filesystem> {
+    let (Target::Path { names, .. } | Target::Socket { names }) = target else { return None };
+    Some(locate(filesystems, names.first()?)?.0)
+}
+
+/// Whether no rule can be trusted to match `name`, which is on `filesystem`.
+fn is_ambiguous(filesystem: &Filesystem, name: &Path) -> bool {
+    let covers = |glob: &PathGlob| glob.matches(&names_of(name), true, false);
+    Spelling::of(Some(filesystem)).ambiguous().any(covers)
+        || filesystem.remounted().any(|it| covers(&it.respelled()) && !covers(&it))
+}
+
 impl Floor {
-    fn objection(&self, op: Op, target: &Target) -> Option<&'static str> {
+    fn objection(&self, on: Option<&Filesystem>, op: Op, target: &Target) -> Option<&'static str> {
         let (Target::Path { names, .. } | Target::Socket { names }) = target else { return None };
-        let inside = |roots: &[PathBuf]| {
-            names.iter().any(|name| roots.iter().any(|root| name.starts_with(root)))
+        let covers = |path: &Path, end| {
+            let glob = PathGlob::literal(path, end);
+            let glob = Spelling::of(on).apply(&glob, true);
+            names.iter().any(|name| glob.matches(&names_of(name), true, false))
         };
-        let mut protected = self.unwritable.iter().chain(&self.unreadable);
+        let inside = |roots: &[PathBuf]| roots.iter().any(|root| covers(root, End::Any));
+        let protected = self.unwritable.iter().chain(&self.unreadable);
+        let is_changed = matches!(op, Op::Write | Op::Delete);
         if names.is_empty() {
             Some("no mount gives the file a name")
+        } else if on.is_some_and(|on| names.iter().any(|name| is_ambiguous(on, name))) {
+            Some("its filesystem may take this name for another, so no rule can judge it")
         } else if inside(&self.unreadable) {
             Some("it is private to the guard")
-        } else if matches!(op, Op::Write | Op::Delete) && inside(&self.unwritable) {
+        } else if is_changed && inside(&self.unwritable) {
             Some("it belongs to the guard or to the policy in force")
         } else if op == Op::Delete
-            && protected.any(|path| names.iter().any(|n| path.starts_with(n)))
+            && protected.flat_map(|path| path.ancestors()).any(|path| covers(path, End::Itself))
         {
             Some("it holds files of the guard or of the policy in force")
-        } else if op == Op::Connect && names.iter().any(|name| self.closed_sockets.contains(name)) {
+        } else if op == Op::Connect && self.closed_sockets.iter().any(|it| covers(it, End::Itself))
+        {
             Some("it controls the guard")
+        } else if is_changed && on.is_some_and(Filesystem::is_sealed) {
+            Some("its filesystem controls the kernel")
         } else {
             None
         }
@@ -137,35 +160,44 @@ impl Stack {
     /// The verdict of all layers together. A command that no rule matches counts as allowed here:
     /// its program's `exec` verdict is a question of its own.
     pub fn explain(&self, op: Op, target: &Target) -> Explanation {
+        self.explain_at(None, op, target)
+    }
+
+    /// As [`Self::explain`], for a file on this filesystem, which may be sealed or ignore case.
+    pub fn explain_at(&self, on: Option<&Filesystem>, op: Op, target: &Target) -> Explanation {
         if self.floor.opens(op, target) {
             return Explanation { verdict: Verdict::Allow, causes: 0, floor: None, layers: vec![] };
         }
-        self.combine(self.floor.objection(op, target), |policy| self.decide(policy, op, target))
+        let floor = self.floor.objection(on, op, target);
+        self.combine(floor, |policy| self.decide(policy, on, op, target))
     }
 
-    /// The verdict on a whole system call. Beyond [`Self::explain`], it knows that the floor seals
-    /// some filesystems, and that a file is opened before it is run.
+    /// The verdict on a whole system call. Beyond [`Self::explain`], it knows the file's
+    /// filesystem, and that a file is opened before it is run.
     pub fn explain_on(&self, filesystems: &[Filesystem], op: Op, target: &Target) -> Explanation {
-        let is_sealed =
-            |name: &PathBuf| locate(filesystems, name).is_some_and(|(on, _)| on.is_sealed());
-        match (op, target) {
-            (Op::Write | Op::Delete, Target::Path { names, .. })
-                if names.first().is_some_and(is_sealed) =>
-            {
-                let floor = Some("its filesystem controls the kernel");
-                self.combine(floor, |policy| self.decide(policy, op, target))
-            }
-            (Op::Exec, _) => self.combine(self.floor.objection(op, target), |policy| {
-                self.decide_run(policy, target)
-            }),
-            _ => self.explain(op, target),
+        let on = filesystem_of(filesystems, target);
+        if op != Op::Exec {
+            return self.explain_at(on, op, target);
         }
+        let floor = self.floor.objection(on, op, target);
+        self.combine(floor, |policy| self.decide_run(policy, on, target))
     }
 
     /// The verdict on running `program` as `command`: its `exec` and `command` rules together.
     pub fn explain_run(&self, program: &Target, command: &Target) -> Explanation {
-        self.combine(self.floor.objection(Op::Exec, program), |policy| {
-            let file = self.decide_run(policy, program);
+        self.explain_run_on(&[], program, command)
+    }
+
+    /// As [`Self::explain_run`], and it knows the program's filesystem.
+    pub fn explain_run_on(
+        &self,
+        filesystems: &[Filesystem],
+        program: &Target,
+        command: &Target,
+    ) -> Explanation {
+        let on = filesystem_of(filesystems, program);
+        self.combine(self.floor.objection(on, Op::Exec, program), |policy| {
+            let file = self.decide_run(policy, on, program);
             let words = policy.decide(Op::Command, command);
             match (file.verdict, words.verdict) {
                 (Some(Verdict::Deny), _) | (_, None) => file,
@@ -175,13 +207,19 @@ impl Stack {
         })
     }
 
-    fn decide_run(&self, policy: &Resolved, program: &Target) -> Decision {
-        let [exec, read] = [Op::Exec, Op::Read].map(|op| self.decide(policy, op, program));
+    fn decide_run(&self, policy: &Resolved, on: Option<&Filesystem>, program: &Target) -> Decision {
+        let [exec, read] = [Op::Exec, Op::Read].map(|op| self.decide(policy, on, op, program));
         if read.verdict < exec.verdict { read } else { exec }
     }
 
-    fn decide(&self, policy: &Resolved, op: Op, target: &Target) -> Decision {
-        let mut decision = policy.decide(op, target);
+    fn decide(
+        &self,
+        policy: &Resolved,
+        on: Option<&Filesystem>,
+        op: Op,
+        target: &Target,
+    ) -> Decision {
+        let mut decision = policy.decide_on(on, op, target);
         if decision.rule.is_none() && self.floor.lifts_default(op, target) {
             decision.verdict = Some(Verdict::Allow);
         }

@@ -16,6 +16,7 @@ use super::options::{as_default_workspace, choose_policy, is_root, named_user, n
 use crate::control::protocol::{AgentRequest, NewAgent, NewSubagent, Request, is_id_char};
 use crate::control::{Client, Refused};
 use crate::daemon::transient::{Transient, connect_or_start};
+use crate::kernel::Survey;
 use crate::policy::preset_for_command;
 use crate::users::User;
 
@@ -146,7 +147,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     command.envs(crate::harness::launch_env(&args.command[0], &home, &path));
     let mut child = Child::fork(command, user.as_ref())?;
+    let workspace = agent.context.workspace.clone();
     let (client, serial, controller) = guard(&Request::Run { agent, child: child.pid() })?;
+    workspace.as_deref().into_iter().for_each(Survey::warn_about);
     let signals = supervise::catch_signals()?;
     child.release()?;
     supervise::supervise(child, &signals, (client, serial), controller, reporter).map(Into::into)

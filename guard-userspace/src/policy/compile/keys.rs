@@ -13,6 +13,7 @@ use super::numbering::{Lists, Numbering};
 use super::records::{Facts, Judge, Kind, Record};
 use crate::policy::filesystem::Filesystem;
 use crate::policy::pattern::names_of;
+use crate::policy::spelling::Spelling;
 use crate::policy::stack::Stack;
 
 /// In place of a node of the [`Prefixes`]: the key has left them.
@@ -52,7 +53,8 @@ impl Prefixes {
             prefix.kind = prefix.kind.max(Some(kind));
             for mount in &filesystem.mounts {
                 let root = directory_key(&key, &mount.root);
-                let point = directory_key(&[tag::FILE, b'/'], &mount.point);
+                let point =
+                    directory_key(&[Spelling::of(Some(filesystem)).tag(), b'/'], &mount.point);
                 prefixes.at(&root).names.push(names.feed(0, &point));
                 if root.len() > key.len() {
                     let file = names.feed(0, &point[..(point.len() - 1).max(2)]);

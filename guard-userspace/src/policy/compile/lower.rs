@@ -1,6 +1,7 @@
 //! Spells rules, the floor and grants into the trie.
 //!
-//! A file is spelled as its tag and its absolute name; the other keys as the kernel spells them.
+//! A file is spelled as its filesystem's [`Spelling::tag`] and its absolute name; the other keys as
+//! the kernel spells them.
 
 use std::path::PathBuf;
 
@@ -10,9 +11,13 @@ use rustc_hash::FxHashMap;
 use super::dfa::TooLarge;
 use super::nfa::{Label, Token, Trie};
 use super::records::{Mark, Meaning};
+use crate::policy::filesystem::Filesystem;
 use crate::policy::limits::MAX_STATES;
-use crate::policy::pattern::{Addresses, End, Matcher, Name, PathGlob, Piece, Words, address_key};
+use crate::policy::pattern::{
+    Addresses, ByteSet, End, Matcher, Name, PathGlob, Piece, Words, address_key, names_of,
+};
 use crate::policy::rules::Tier;
+use crate::policy::spelling::Spelling;
 use crate::policy::stack::{Floor, Grant, GrantTarget, Stack};
 
 const ANY: &[(u8, u8)] = &[(0, u8::MAX)];
@@ -21,8 +26,12 @@ const GAP: &[(u8, u8)] = &[(0, 0), (b' ', b' ')];
 const CONTINUATION: &[(u8, u8)] = &[(0x80, 0xbf)];
 
 /// The trie, and what a match of each list means.
-pub fn lower(stack: &Stack) -> Result<(Trie, Vec<Meaning>), TooLarge> {
-    let mut lowering = Lowering { trie: Trie::new(), meanings: Vec::new() };
+pub fn lower(stack: &Stack, filesystems: &[Filesystem]) -> Result<(Trie, Vec<Meaning>), TooLarge> {
+    let points = Spelling::ALL.map(|spelling| {
+        let alike = filesystems.iter().filter(|it| Spelling::of(Some(it)) == spelling);
+        alike.flat_map(|it| &it.mounts).map(|mount| names_of(&mount.point)).collect()
+    });
+    let mut lowering = Lowering { trie: Trie::new(), meanings: Vec::new(), points };
     // Lists without exceptions need not be told apart, which saves states.
     let mut shared = FxHashMap::default();
     for (layer, policy) in stack.policies() {
@@ -32,25 +41,29 @@ pub fn lower(stack: &Stack) -> Result<(Trie, Vec<Meaning>), TooLarge> {
                 true => *shared.entry(meaning).or_insert_with(|| lowering.label(meaning)),
                 false => lowering.label(meaning),
             };
+            let allows = list.tier == Tier::Allow;
             for matcher in list.matchers() {
-                lowering.matcher(matcher, label, list.tier == Tier::Allow)?;
+                lowering.matcher(matcher, label, allows, !allows)?;
             }
             for matcher in list.exceptions.iter().flat_map(|rule| &rule.any) {
-                lowering.matcher(matcher, label + 1, false)?;
+                lowering.matcher(matcher, label + 1, false, allows)?;
             }
         }
     }
     lowering.floor(&stack.floor)?;
+    lowering.ambiguous_names(filesystems)?;
     stack.grants.iter().try_for_each(|grant| lowering.grant(grant))?;
     Ok((lowering.trie, lowering.meanings))
 }
 
-struct Lowering {
+struct Lowering<'a> {
     trie: Trie,
     meanings: Vec<Meaning>,
+    /// The mount points of each [`Spelling`].
+    points: [Vec<Vec<&'a [u8]>>; Spelling::ALL.len()],
 }
 
-impl Lowering {
+impl Lowering<'_> {
     fn label(&mut self, meaning: Meaning) -> Label {
         self.meanings.push(meaning);
         2 * (self.meanings.len() as Label - 1)
@@ -60,9 +73,15 @@ impl Lowering {
         if self.trie.len() > MAX_STATES { Err(TooLarge) } else { Ok(()) }
     }
 
-    fn matcher(&mut self, matcher: &Matcher, label: Label, grants: bool) -> Result<(), TooLarge> {
+    fn matcher(
+        &mut self,
+        matcher: &Matcher,
+        label: Label,
+        grants: bool,
+        restricts: bool,
+    ) -> Result<(), TooLarge> {
         match matcher {
-            Matcher::Path(glob) => self.path(glob, label, glob.covers_contents(grants)),
+            Matcher::Path(glob) => self.path(glob, label, glob.covers_contents(grants), restricts),
             Matcher::Abstract(words) => self.words(tag::ABSTRACT, words, label),
             Matcher::Address(range) => self.addresses(range, label),
             Matcher::Command { words, piped } => {
@@ -90,8 +109,28 @@ impl Lowering {
             (Mark::Runnable, &floor.runnable, false),
         ] {
             let label = self.label(Meaning::Floor(mark));
+            let restricts = !matches!(mark, Mark::Open | Mark::Quiet | Mark::Runnable);
             for path in paths {
-                self.path(&PathGlob::literal(path, End::Any), label, contents);
+                self.path(&PathGlob::literal(path, End::Any), label, contents, restricts);
+                self.within_limit()?;
+            }
+        }
+        Ok(())
+    }
+
+    fn ambiguous_names(&mut self, filesystems: &[Filesystem]) -> Result<(), TooLarge> {
+        let label = self.label(Meaning::Floor(Mark::Ambiguous));
+        for spelling in Spelling::ALL {
+            if !self.points[spelling as usize].is_empty() {
+                spelling.ambiguous().for_each(|glob| self.spell(spelling, glob, label, true));
+            }
+        }
+        for filesystem in filesystems {
+            for directory in filesystem.remounted() {
+                let spelling = Spelling::of(Some(filesystem));
+                let label = self.label(Meaning::Floor(Mark::Ambiguous));
+                self.spell(spelling, &directory.respelled(), label, true);
+                self.spell(spelling, &directory, label + 1, true);
                 self.within_limit()?;
             }
         }
@@ -110,18 +149,29 @@ impl Lowering {
                 let octets = address_key(address.ip()).octets();
                 exactly(&[&[tag::ADDRESS], &octets, &address.port().to_be_bytes()]);
             }
-            GrantTarget::Path(path) => self.path(&PathGlob::literal(path, End::Any), label, false),
+            GrantTarget::Path(path) => {
+                self.path(&PathGlob::literal(path, End::Any), label, false, false)
+            }
         }
         self.within_limit()
     }
 
-    fn path(&mut self, glob: &PathGlob, label: Label, contents: bool) {
+    fn path(&mut self, glob: &PathGlob, label: Label, contents: bool, restricts: bool) {
+        for spelling in Spelling::ALL {
+            let points = &self.points[spelling as usize];
+            if spelling == Spelling::Exact || points.iter().any(|point| glob.may_reach(point)) {
+                self.spell(spelling, &spelling.apply(glob, restricts), label, contents);
+            }
+        }
+    }
+
+    fn spell(&mut self, spelling: Spelling, glob: &PathGlob, label: Label, contents: bool) {
         let (names, contents) = match glob.names.split_last() {
             Some((Name::AnyDepth, head)) if glob.end == End::Any => (head, true),
             _ => (&glob.names[..], contents),
         };
         // The node after the last `/`, and the one before it if a name ends there.
-        let mut directory = self.trie.bytes(Trie::ROOT, &[tag::FILE, b'/']);
+        let mut directory = self.trie.bytes(Trie::ROOT, &[spelling.tag(), b'/']);
         let mut file = None;
         for name in names {
             file = match name {
@@ -165,12 +215,12 @@ impl Lowering {
             Piece::Byte(byte) => self.trie.child(node, Token::Byte(*byte)),
             Piece::Gap => self.trie.one_of(node, GAP),
             Piece::Star => self.trie.repeat(node, starred),
+            Piece::OneOf(set) => self.trie.one_of(node, &set.ranges()),
+            Piece::Run(set) => self.trie.repeat(node, &set.ranges()),
             Piece::Class(class) => {
                 let starts = |byte: &u8| *byte != b'/' && class.can_start_with(*byte);
-                let bytes: Vec<u8> = (0..=u8::MAX).filter(starts).collect();
-                let runs = bytes.chunk_by(|a, b| a + 1 == *b);
-                let ranges: Vec<_> = runs.map(|run| (run[0], run[run.len() - 1])).collect();
-                let node = self.trie.one_of(node, &ranges);
+                let bytes = ByteSet::from_iter((0..=u8::MAX).filter(starts));
+                let node = self.trie.one_of(node, &bytes.ranges());
                 if class.negated { self.trie.repeat(node, CONTINUATION) } else { node }
             }
         })

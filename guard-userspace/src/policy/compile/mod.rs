@@ -37,7 +37,7 @@ pub fn compile(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, Er
 }
 
 fn build(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, TooLarge> {
-    let (trie, meanings) = lower::lower(stack)?;
+    let (trie, meanings) = lower::lower(stack, filesystems)?;
     let prefixes = trie.len();
     let (names, facts) =
         subset::determinise(&trie.finish(), &meanings, Budget::for_size(prefixes))?;

@@ -20,6 +20,8 @@ pub enum Mark {
     Open,
     Quiet,
     Runnable,
+    /// A name that may be another spelling of any other.
+    Ambiguous,
 }
 
 /// What it means when a list matches.
@@ -156,7 +158,7 @@ impl Judge {
             Right::Read | Right::Exec | Right::Map => false,
         };
         let mut ruling = self.ruling(right, facts);
-        if floored || facts.has(Mark::Unreadable) {
+        if floored || facts.has(Mark::Unreadable) || facts.has(Mark::Ambiguous) {
             ruling.deny |= FLOOR;
         }
         ruling

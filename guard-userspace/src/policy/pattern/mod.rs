@@ -4,6 +4,7 @@ mod braces;
 mod network;
 mod path;
 mod pieces;
+mod respell;
 mod words;
 
 use std::fmt;
@@ -13,7 +14,8 @@ pub use network::normalise_host;
 pub(super) use network::{Addresses, Hosts, Ports, address_key};
 pub use path::escape_path;
 pub(super) use path::{End, Name, PathGlob, names_of};
-pub(super) use pieces::Piece;
+pub(super) use pieces::{ByteSet, Piece};
+pub(super) use respell::{ambiguous_names, windows_aliases};
 use serde::{Deserialize, Serialize};
 pub(super) use words::Words;
 pub use words::escape_word;

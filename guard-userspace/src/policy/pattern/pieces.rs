@@ -15,6 +15,33 @@ pub enum Piece {
     Star,
     /// One character: a byte that can start one, and any UTF-8 continuation bytes after it.
     Class(Box<Class>),
+    /// One byte of the set. Only respelled patterns have this piece and the next.
+    OneOf(Box<ByteSet>),
+    /// Any run of bytes of the set.
+    Run(Box<ByteSet>),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct ByteSet([u128; 2]);
+
+impl FromIterator<u8> for ByteSet {
+    fn from_iter<I: IntoIterator<Item = u8>>(bytes: I) -> Self {
+        let mut set = Self::default();
+        bytes.into_iter().for_each(|byte| set.0[usize::from(byte >> 7)] |= 1 << (byte & 127));
+        set
+    }
+}
+
+impl ByteSet {
+    pub fn contains(&self, byte: u8) -> bool {
+        self.0[usize::from(byte >> 7)] >> (byte & 127) & 1 == 1
+    }
+
+    /// Its bytes as inclusive ranges, in order.
+    pub fn ranges(&self) -> Vec<(u8, u8)> {
+        let bytes: Vec<u8> = (0..=u8::MAX).filter(|&byte| self.contains(byte)).collect();
+        bytes.chunk_by(|a, b| a + 1 == *b).map(|run| (run[0], run[run.len() - 1])).collect()
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -142,7 +169,8 @@ pub fn spell(pieces: &[Piece], special: &str) -> String {
         match &run[0] {
             Piece::Byte(_) => out += &escape(&Vec::from_iter(run.iter().filter_map(byte)), special),
             Piece::Gap => out.push(' '),
-            Piece::Star => out.push('*'),
+            Piece::Star | Piece::Run(_) => out.push('*'),
+            Piece::OneOf(_) => out.push('?'),
             Piece::Class(class) => out += &class.to_string(),
         }
     }
@@ -166,6 +194,13 @@ pub fn matches(pieces: &[Piece], text: &[u8]) -> bool {
             Piece::Byte(expected) => advance(&|byte| byte == *expected),
             Piece::Gap => advance(&|byte| byte == 0 || byte == b' '),
             Piece::Star => reached = (first..=text.len()).collect(),
+            Piece::OneOf(set) => advance(&|byte| set.contains(byte)),
+            Piece::Run(set) => {
+                let run = |at: usize| text[at..].iter().take_while(|&&it| set.contains(it)).count();
+                reached = reached.iter().flat_map(|&at| at..=at + run(at)).collect();
+                reached.sort_unstable();
+                reached.dedup();
+            }
             Piece::Class(class) => {
                 advance(&|byte| class.can_start_with(byte));
                 if class.negated {

@@ -12,7 +12,7 @@ use proptest::sample::select;
 use super::*;
 
 // Few names, so that rules and targets meet often.
-const NAMES: &[&str] = &["a", "b", "ab", ".a", "é", "a.b"];
+const NAMES: &[&str] = &["a", "b", "ab", ".a", "é", "a.b", "A", "É", "b.", "a~1"];
 const GLOBS: &[&str] =
     &["a", "b", "ab", "é", "*", "**", "a*", "*b", "?", "??", "[ab]", "[!a]*", "{a,.a}"];
 const PEERS: &[&str] = &[
@@ -113,14 +113,13 @@ fn stack() -> impl Strategy<Value = Stack> {
 
 fn filesystems() -> impl Strategy<Value = Vec<Filesystem>> {
     let mount = (path(), path()).prop_map(|(root, point)| Mount { root, point });
-    (vec(mount.clone(), 0..3), vec(mount, 0..3), select(&["tmpfs", "cgroup2"][..])).prop_map(
-        |(binds, mounts, kind)| {
+    (vec(mount.clone(), 0..3), vec(mount, 0..3), select(&["tmpfs", "cgroup2", "nfs", "vfat"][..]))
+        .prop_map(|(binds, mounts, kind)| {
             let mut filesystems = one_disk();
             filesystems[0].mounts.extend(binds);
             filesystems.push(Filesystem { key: 0x2f00_012f, kind: kind.into(), mounts });
             filesystems
-        },
-    )
+        })
 }
 
 fn other_target() -> impl Strategy<Value = (Op, Target)> {
@@ -137,8 +136,8 @@ fn other_target() -> impl Strategy<Value = (Op, Target)> {
 }
 
 /// The ruling that the plain matcher's decisions come to.
-fn expected(stack: &Stack, op: Op, target: &Target) -> Ruling {
-    let explanation = stack.explain(op, target);
+fn expected(stack: &Stack, on: Option<&Filesystem>, op: Op, target: &Target) -> Ruling {
+    let explanation = stack.explain_at(on, op, target);
     let mut ruling = if explanation.floor.is_some() { Ruling::FLOOR } else { Ruling::default() };
     for LayerDecision { bit, decision } in explanation.layers {
         let when = |holds: bool| Layers::from(holds) << bit;
@@ -171,15 +170,12 @@ fn check_file(stack: &Stack, table: &[u64], on: &Filesystem, path: &Path, direct
     }
     let target = Target::Path { names: names.clone(), directory };
     for op in Key::WITH_DEFAULT.map(Key::op) {
-        let mut expected = expected(stack, op, &target);
-        if on.is_sealed() && matches!(op, Op::Write | Op::Delete) {
-            expected.deny |= FLOOR;
-        }
+        let expected = expected(stack, Some(on), op, &target);
         assert_eq!(ruling(table, &key, right_of(op)), expected, "{op:?} {target:?}");
     }
-    let exec = expected(stack, Op::Exec, &target);
+    let exec = expected(stack, Some(on), Op::Exec, &target);
     let denied_by_rule = stack.policies().filter(|(_, policy)| {
-        policy.decide(Op::Exec, &target).rule.is_some_and(|rule| rule.tier == "deny")
+        policy.decide_on(Some(on), Op::Exec, &target).rule.is_some_and(|rule| rule.tier == "deny")
     });
     let deny = denied_by_rule.fold(exec.deny & FLOOR, |layers, (bit, _)| layers | 1 << bit);
     assert_eq!(ruling(table, &key, Right::Map), Ruling { deny, ..Ruling::default() });
@@ -262,7 +258,7 @@ proptest! {
             prop_assert_eq!(classes[0] != classes[1], differ(&table, states, stack.enforcing));
         }
         for (op, target) in &others {
-            let (mut found, expected) = (ruling(&table, &keys(target), right_of(*op)), expected(&stack, *op, target));
+            let (mut found, expected) = (ruling(&table, &keys(target), right_of(*op)), expected(&stack, None, *op, target));
             // The kernel adds up a command's names, and then the strictest verdict counts.
             found.ask &= !found.deny;
             found.settles &= if *op == Op::Command { !found.objectors() } else { Layers::MAX };

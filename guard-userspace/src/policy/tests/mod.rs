@@ -6,6 +6,7 @@ mod fuzz;
 mod language;
 mod presets;
 mod scale;
+mod spelling;
 
 use std::path::Path;
 
