@@ -6,25 +6,28 @@ use anyhow::{Context, Result};
 #[derive(Clone, Copy)]
 pub struct Needs {
     pub guest: &'static str,
-    pub kernel: Option<&'static str>,
+    /// The first Linux that has what the case is about.
+    pub linux: (u32, u32),
     pub seconds: u64,
     pub setting: Option<&'static str>,
 }
 
 impl Needs {
     /// A minimal init, on a fully preemptible kernel.
-    pub const PLAIN: Self = Self { guest: "plain", kernel: None, seconds: 300, setting: None };
-    /// For a race: two CPUs that run at the same time, on 6.12 even under emulation.
+    pub const PLAIN: Self = Self { guest: "plain", linux: (0, 0), seconds: 300, setting: None };
+    /// For a race: two CPUs that run at the same time, after 6.1 even under emulation.
     pub const PARALLEL: Self = Self { guest: "parallel", ..Self::PLAIN };
     /// A kernel whose `lsm=` lacks `bpf`.
     pub const NO_BPF_LSM: Self = Self { guest: "no-bpf-lsm", ..Self::PLAIN };
+    /// A kernel that is locked down for confidentiality.
+    pub const LOCKDOWN: Self = Self { guest: "lockdown", ..Self::PLAIN };
 
-    /// For a slow case whose subject isn't the kernel, or a feature of one kernel.
-    pub const fn only(self, kernel: &'static str) -> Self {
-        Self { kernel: Some(kernel), ..self }
+    /// For a feature of later kernels. On earlier ones the case is ignored.
+    pub const fn since(self, major: u32, minor: u32) -> Self {
+        Self { linux: (major, minor), ..self }
     }
 
-    /// For a case too slow for CI: it exists only if the host has `GUARD_TEST_<setting>`.
+    /// For a case too slow for CI: it is ignored unless the host has `GUARD_TEST_<setting>`.
     pub const fn if_set(self, setting: &'static str) -> Self {
         Self { setting: Some(setting), ..self }
     }

@@ -19,34 +19,54 @@ fn setting(name: &str) -> Option<String> {
     env::var(format!("GUARD_TEST_{name}")).ok()
 }
 
-/// Slow groups, each with a guest of its own and one kernel, which keeps the suite short.
-/// `GUARD_TEST_BOTH` runs them on both. A case that asks for a special guest leaves its group.
-const GROUPS: [(&str, &str, &str); 12] = [
-    ("ask::", "asking", "6.12"),
-    ("commands::", "asking", "6.12"),
-    ("harness::real::real_openclaw", "slow-clock", "6.12"),
-    ("harness::", "agents", "6.12"),
-    ("subagents::", "agents", "6.12"),
-    ("differential::", "work", "6.12"),
-    ("learn::", "work", "6.12"),
-    ("work::", "work", "6.12"),
-    ("cpython::", "stress", "6.1"),
-    ("floods::", "stress", "6.1"),
-    ("lifetime::", "stress", "6.1"),
-    ("names::", "names", "6.12"),
+/// Slow groups, each with a guest of its own, so that they can run side by side. A case that asks
+/// for a special guest leaves its group.
+const GROUPS: [(&str, &str); 14] = [
+    ("ask::", "asking"),
+    ("commands::", "asking"),
+    ("harness::real::real_openclaw", "slow-clock"),
+    ("harness::", "agents"),
+    ("subagents::", "agents"),
+    ("differential::", "work"),
+    ("learn::", "work"),
+    ("work::", "work"),
+    ("cpython::", "stress"),
+    ("floods::", "stress"),
+    ("lifetime::", "stress"),
+    ("names::", "names"),
+    ("filesystems::", "filesystems"),
+    ("hosts::", "filesystems"),
 ];
 
+/// What runs on every kernel, and what runs on arm64.
+const SHORT: &[&str] = &["smoke::"];
+const CORE: &[&str] =
+    &["smoke::", "cache::", "exec::", "floor::", "mounts::", "moves::", "network::", "paths::"];
+
+/// Whether the case belongs to this guest, and was asked for.
 fn is_selected(case: &Case) -> bool {
     let filter = setting("FILTER").unwrap_or_default();
-    let group = GROUPS.iter().find(|(prefix, ..)| case.name().starts_with(prefix));
+    let group = GROUPS.iter().find(|(prefix, _)| case.name().starts_with(prefix));
     let group = group.filter(|_| case.needs.guest == Needs::PLAIN.guest);
-    let guest = group.map_or(case.needs.guest, |(_, guest, _)| guest);
-    let kernel = group.filter(|_| setting("BOTH").is_none()).map(|(.., kernel)| *kernel);
-    let kernel = case.needs.kernel.or(kernel);
+    let guest = group.map_or(case.needs.guest, |(_, guest)| guest);
     setting("GUEST").is_none_or(|this| this == guest)
-        && kernel.is_none_or(|only| setting("KERNEL").is_none_or(|this| this == only))
-        && case.needs.setting.is_none_or(|name| setting(name).is_some())
         && (filter.is_empty() || filter.split(' ').any(|word| case.name().contains(word)))
+}
+
+/// Whether a selected case is left out of this run.
+fn is_ignored(case: &Case) -> bool {
+    let is_among = |groups: &[&str]| groups.iter().any(|prefix| case.name().starts_with(prefix));
+    let within_extent = match setting("EXTENT").as_deref() {
+        Some("nothing") => false,
+        Some("short") => is_among(SHORT),
+        Some("core") => is_among(CORE),
+        _ => true,
+    };
+    let is_too_old = setting("KERNEL").is_some_and(|version| {
+        let mut numbers = version.split(['.', '-']).map(|number| number.parse().unwrap_or(0));
+        (numbers.next().unwrap_or(0), numbers.next().unwrap_or(0)) < case.needs.linux
+    });
+    !within_extent || is_too_old || case.needs.setting.is_some_and(|name| setting(name).is_none())
 }
 
 /// Cases wipe home directories, fill disks and load BPF programs.
@@ -69,6 +89,7 @@ pub fn run_all() -> Result<ExitCode> {
     let trial = |case: &'static Case| {
         let sender = sender.clone();
         Trial::test(case.name(), move || Ok(sender.send((case.name(), supervise(case)?))?))
+            .with_ignored_flag(is_ignored(case))
     };
     let conclusion = libtest_mimic::run(&args, cases.into_iter().map(trial).collect());
     for (name, output) in

@@ -1,70 +1,84 @@
 #!/bin/bash
-# Builds the guests' root image and fetches their kernels. Runs as root.
+# Builds a root image for guests. Runs as root.
 #
-# usage: build-image.sh OUTPUT_DIR "PACKAGE..." VERSION=KERNEL_METAPACKAGE...
-# Leaves root.img and one vmlinuz-VERSION for each kernel in OUTPUT_DIR.
+# usage: build-image.sh OUTPUT_DIR SUITE ARCH "PACKAGE..."
+# Leaves root.img in OUTPUT_DIR.
 set -euo pipefail
 
-out=$1
-packages=$2
-shift 2
+out=$1 suite=$2 arch=$3 packages=$4
 root=$out/root
 mirror=${DEBIAN_MIRROR:-http://deb.debian.org}
 trap 'rm -rf --one-file-system "$root"' EXIT
 
-mmdebstrap --mode=root --variant=apt --include="$packages" \
-    --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
-    --dpkgopt=force-unsafe-io \
-    --dpkgopt='path-exclude=/usr/share/doc/*' \
-    --dpkgopt='path-exclude=/usr/share/locale/*' \
-    --dpkgopt='path-exclude=/usr/share/man/*/*' \
-    --dpkgopt='path-include=/usr/share/man/man[1-8]/ls.*' \
-    --skip=cleanup/apt/lists bookworm "$root" \
-    "deb $mirror/debian bookworm main" \
-    "deb $mirror/debian-security bookworm-security main"
+bootstrap() {
+    mmdebstrap --mode=root --architectures="$arch" --include="$packages" "$@" \
+        --keyring=/usr/share/keyrings/debian-archive-keyring.gpg \
+        --dpkgopt=force-unsafe-io \
+        --dpkgopt='path-exclude=/usr/share/doc/*' \
+        --dpkgopt='path-exclude=/usr/share/locale/*' \
+        --dpkgopt='path-exclude=/usr/share/man/*/*' \
+        --dpkgopt='path-include=/usr/share/man/man[1-8]/ls.*' \
+        "$suite" "$root" \
+        "deb $mirror/debian $suite main" \
+        "deb $mirror/debian-security $suite-security main"
+    rm -f "$root/etc/dpkg/dpkg.cfg.d/99mmdebstrap"
+}
 
-# Kernels are unpacked, not installed: they boot without the initramfs that installing would build.
-apt=(-o "Dir=$root" -o "Dir::State::status=$root/var/lib/dpkg/status" -o APT::Sandbox::User=root)
-for kernel in "$@"; do
-    package=$(apt-cache "${apt[@]}" depends "${kernel#*=}" | awk '/Depends: linux-image/ { print $2 }')
-    release=${package#linux-image-}
-    unpacked=$root/tmp/kernel
-    mkdir -p "$unpacked" "$root/usr/lib/modules"
-    (cd "$unpacked" && apt-get "${apt[@]}" -qq download "$package" && dpkg-deb -x ./*.deb .)
-    find "$unpacked" -path "*/lib/modules/$release" -prune -exec mv {} "$root/usr/lib/modules/" ';'
-    mv "$unpacked/boot/vmlinuz-$release" "$out/vmlinuz-${kernel%%=*}"
-    rm -r "$unpacked"
-    chroot "$root" depmod "$release"
-done
-
-chroot "$root" bash -euo pipefail <<'SETUP'
-rm -rf /etc/dpkg/dpkg.cfg.d/99mmdebstrap /var/lib/apt/lists/*
-useradd --create-home --shell /bin/bash --uid 1000 dev
-useradd --create-home --shell /bin/bash --uid 1001 other
-echo guest >/etc/hostname
-printf '127.0.0.1 localhost guest\n::1 localhost\n' >/etc/hosts
-rm -f /etc/resolv.conf
-echo 'nameserver 127.0.0.1' >/etc/resolv.conf
+install_packages() {
+    bootstrap --variant=apt
+    chroot "$root" bash -euo pipefail <<'SETUP'
 systemd-machine-id-setup
-systemctl --quiet disable systemd-resolved nscd prometheus ssh apparmor
+systemctl --quiet disable systemd-resolved nscd prometheus ssh apparmor \
+    nfs-server nfs-client.target nfs-blkmap rpcbind.service rpcbind.socket smbd nmbd
 # Nothing that would spend emulated CPU time behind a test's back.
 rm -f /etc/systemd/system/timers.target.wants/*
-systemctl --quiet mask getty.target serial-getty@.service e2scrub_reap.service ldconfig.service
-python3 -m compileall -q /usr/lib/python3.11/test/{support,test_os.py,test_shutil.py,test_socket.py}
+systemctl --quiet mask getty.target serial-getty@.service e2scrub_reap.service ldconfig.service \
+    grub-common.service
+python3 -m compileall -q /usr/lib/python3.*/test/{support,test_os.py,test_shutil.py,test_socket.py}
+SETUP
+}
+
+# This machine can't run another architecture's maintainer scripts, so this does what guests need
+# of them.
+unpack_packages() {
+    bootstrap --variant=extract --include='?essential' --include=mawk
+    cp "$root/usr/share/base-passwd/passwd.master" "$root/etc/passwd"
+    cp "$root/usr/share/base-passwd/group.master" "$root/etc/group"
+    cp "$root/usr/share/libc-bin/nsswitch.conf" "$root/etc/"
+    install -m 640 /dev/null "$root/etc/shadow"
+    ln -s mawk "$root/usr/bin/awk"
+    ln -s gcc "$root/usr/bin/cc"
+    ln -sfn /run "$root/var/run"
+    mkdir -p "$root"/{mnt,opt,srv,usr/local,var/log}
+}
+
+if [[ $arch == "$(dpkg --print-architecture)" ]]; then install_packages; else unpack_packages; fi
+
+useradd --prefix "$root" --create-home --user-group --shell /bin/bash --uid 1000 dev
+useradd --prefix "$root" --create-home --user-group --shell /bin/bash --uid 1001 other
+echo guest >"$root/etc/hostname"
+printf '127.0.0.1 localhost guest\n::1 localhost\n' >"$root/etc/hosts"
+rm -f "$root/etc/resolv.conf"
+echo 'nameserver 127.0.0.1' >"$root/etc/resolv.conf"
+mkdir -p "$root/usr/lib/modules"
 
 # All else that a guest does comes from its payload disk, so that it can change without a rebuild.
-cat >/sbin/guest-init <<'INIT'
+cat >"$root/usr/sbin/guest-init" <<'INIT'
 #!/bin/sh -e
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
 mount -t proc proc /proc
 mount -t sysfs sysfs /sys
 mountpoint -q /dev || mount -t devtmpfs devtmpfs /dev
-modprobe -a virtio_pci virtio_blk
-mount /dev/vda /usr/local
+# The disks appear in any order.
+until findfs LABEL=payload && findfs LABEL=modules; do sleep 0.1; done >/dev/null 2>&1
+mount LABEL=payload /usr/local
+mount LABEL=modules /usr/lib/modules
 exec /usr/local/guest/init
 INIT
-chmod +x /sbin/guest-init
-SETUP
+chmod +x "$root/usr/sbin/guest-init"
 
-mke2fs -q -t ext4 -O ^has_journal -d "$root" "$out/root.img" 6G
-chown --reference="$out" "$out"/root.img "$out"/vmlinuz-*
+# The kernel finds its root by the partition's id.
+truncate -s 7G "$out/root.img"
+printf 'label: dos\nlabel-id: 0x600d600d\nstart=1MiB\n' | sfdisk --quiet "$out/root.img"
+mke2fs -q -t ext4 -O ^has_journal -E offset=1048576 -d "$root" "$out/root.img" 6G
+chown --reference="$out" "$out/root.img"

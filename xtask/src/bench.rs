@@ -7,17 +7,17 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::host;
-use crate::image::Kernel;
-use crate::payload::{self, Payload};
+use crate::kernel::{Arch, Kernel};
+use crate::payload::Payload;
 use crate::vm::{self, Vm};
+use crate::{build, host};
 
 #[derive(clap::Args)]
 pub struct Args {
     /// Use this machine's kernel, through sudo, in place of guests
     #[arg(long)]
     host: bool,
-    /// Use one kernel in place of both
+    /// Use one kernel in place of the oldest and the newest
     #[arg(long, conflicts_with = "host")]
     kernel: Option<Kernel>,
     /// Count instructions under emulation even if KVM is there
@@ -81,16 +81,16 @@ fn in_guest(programs: &[&Path], vm: &Vm, quick: &str) -> Result<String> {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let guard = payload::build("release", &["agent-guard"])?.join("agent-guard");
-    let bench = payload::build("dev", &["guard-bench"])?.join("guard-bench");
+    let guard = build::binaries("release", Arch::Amd64, &["agent-guard"])?.join("agent-guard");
+    let bench = build::binaries("dev", Arch::Amd64, &["guard-bench"])?.join("guard-bench");
     let (programs, quick) = (&[guard.as_path(), &bench], if args.quick { "--quick" } else { "" });
     if args.host {
         on_host(programs, quick)?;
         return time_compiling(&guard);
     }
-    Vm::prepare()?;
     let icount = args.icount || !vm::has_kvm();
-    let kernels = Kernel::ALL.into_iter().filter(|&it| args.kernel.is_none_or(|only| only == it));
+    let kernels =
+        args.kernel.map_or(vec![Kernel::OLDEST, Kernel::NEWEST], |it| vec![it]).into_iter();
     let measure = |kernel| in_guest(programs, &Vm { icount, ..Vm::new(kernel) }, quick);
     // Guests that share the machine disturb each other's wall time, but not their counts.
     let tables: Result<String> = if icount {

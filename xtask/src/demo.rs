@@ -2,10 +2,10 @@
 
 use anyhow::{Result, ensure};
 
-use crate::host;
-use crate::image::Kernel;
-use crate::payload::{self, Payload};
+use crate::kernel::Kernel;
+use crate::payload::Payload;
 use crate::vm::{self, Vm};
+use crate::{build, host};
 
 const BINARY: &[&str] = &["agent-guard"];
 
@@ -14,17 +14,16 @@ pub struct Args {
     /// Use this machine's kernel, through sudo, in place of a guest
     #[arg(long)]
     host: bool,
-    #[arg(long, default_value = "6.12", conflicts_with = "host")]
+    #[arg(long, default_value = "newest", conflicts_with = "host")]
     kernel: Kernel,
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let binaries = payload::build("dev", BINARY)?;
+    let binaries = build::binaries("dev", args.kernel.arch, BINARY)?;
     let demo = host::root().join("xtask/demo");
     if args.host {
         return host::run(host::as_root(demo.join("run.sh")).arg(binaries.join("agent-guard")));
     }
-    Vm::prepare()?;
     let mut payload = Payload::with_binaries(&binaries, BINARY)?;
     payload.copy(&demo, "demo")?;
     let speed = if vm::has_kvm() { "with KVM" } else { "emulated, so allow a minute" };

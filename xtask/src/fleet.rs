@@ -14,7 +14,7 @@ use std::time::Instant;
 use anyhow::{Result, ensure};
 
 use self::lab::{Host, Lab};
-use crate::image::Kernel;
+use crate::kernel::Kernel;
 use crate::test::Tally;
 use crate::vm::{Nic, Vm};
 
@@ -48,7 +48,7 @@ impl Args {
 }
 
 pub fn run(args: &Args) -> Result<()> {
-    let Tally { passed, failed } = run_parts(args)?;
+    let Tally { passed, failed, .. } = run_parts(args)?;
     println!("{passed} passed, {} failed", failed.len());
     ensure!(failed.is_empty(), "failed: {}", failed.join(", "));
     Ok(())
@@ -61,13 +61,13 @@ fn run_parts(args: &Args) -> Result<Tally> {
     if [Part::Rollout, Part::Daemon, Part::DropIn, Part::Recovery].iter().any(|p| args.wants(*p)) {
         let [one, two] = Nic::cable()?;
         let vm = |kernel, nic| Vm { nics: vec![nic], ..Vm::new(kernel) };
-        let mut hosts = [lab.boot(vm(Kernel::V6_1, one))?, lab.boot(vm(Kernel::V6_12, two))?];
+        let mut hosts = [lab.boot(vm(Kernel::OLDEST, one))?, lab.boot(vm(Kernel::NEWEST, two))?];
         hosts.iter_mut().try_for_each(Host::wait_for_boot)?;
         outcome = on_a_pair(args, &lab, &mut hosts, &report);
     }
     if args.wants(Part::Lsm) {
         let kernel_args = vec!["lsm=landlock,yama".to_owned()];
-        let mut host = lab.boot(Vm { kernel_args, ..Vm::new(Kernel::V6_12) })?;
+        let mut host = lab.boot(Vm { kernel_args, ..Vm::new(Kernel::NEWEST) })?;
         host.wait_for_boot()?;
         outcome = outcome.and(report.check("the_role_adds_bpf_to_lsm_and_reboots_if_told", || {
             role::adds_bpf_to_lsm(&lab, &host)

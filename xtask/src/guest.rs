@@ -6,14 +6,16 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 
-use crate::image::Kernel;
-use crate::payload::{self, Payload};
+use crate::build;
+use crate::kernel::Kernel;
+use crate::payload::Payload;
 use crate::test::BINARIES;
 use crate::vm::Vm;
 
 #[derive(clap::Args)]
 pub struct Args {
-    #[arg(long, default_value = "6.12")]
+    /// A series such as 6.12, or `oldest` or `newest`; add `-arm64` for that architecture
+    #[arg(long, default_value = "newest")]
     kernel: Kernel,
     /// Boot systemd
     #[arg(long)]
@@ -44,7 +46,7 @@ pub fn run(args: &Args) -> Result<ExitCode> {
     let mut payload = if args.bare {
         Payload::empty()?
     } else {
-        Payload::with_binaries(&payload::build("dev", BINARIES)?, BINARIES)?
+        Payload::with_binaries(&build::binaries("dev", args.kernel.arch, BINARIES)?, BINARIES)?
     };
     for path in &args.copy {
         let name = path.file_name().with_context(|| format!("{} has no name", path.display()))?;

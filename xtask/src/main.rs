@@ -2,6 +2,7 @@
 
 mod agents;
 mod bench;
+mod build;
 mod cache;
 mod demo;
 mod ebpf;
@@ -9,8 +10,10 @@ mod fleet;
 mod guest;
 mod host;
 mod image;
+mod kernel;
 mod package;
 mod payload;
+mod released;
 mod rustc_wrapper;
 mod test;
 mod toolchain;
@@ -31,7 +34,7 @@ enum Task {
     Ebpf(ebpf::Args),
     /// Run a shell script as root in a guest that has agent-guard
     Guest(guest::Args),
-    /// Build the Debian package
+    /// Build the Debian and RPM packages
     Package(package::Args),
     /// Test the package and the deployment files
     Fleet(fleet::Args),

@@ -74,3 +74,44 @@ the_drop_in_guards_after_a_reboot() {
     gateway_started_guarded
     agent_is_listed gateway
 }
+
+# Its program is the shell, so what it notes comes from the service's very first process.
+a_service_with_credentials_starts_guarded() {
+    printf 'version = 1\nextends = ["./fleet.toml"]\n' >/etc/agent-guard/policies/vault.toml
+    install -D -m 644 -t /etc/systemd/system/vault.service.d /usr/share/agent-guard/agent-guard.conf
+    install -m 600 <(echo sesame) /run/vault-token
+    cat >/etc/systemd/system/vault.service <<'UNIT'
+[Service]
+Type=oneshot
+User=dev
+WorkingDirectory=/srv/work
+LoadCredential=token:/run/vault-token
+PrivateTmp=yes
+PrivatePIDs=yes
+ExecStart=/bin/sh -ec 'read token <%d/token; : >/tmp/file; read secret </srv/secret || :; echo $$token $$secret $$$$ >vault.log'
+UNIT
+    systemctl daemon-reload
+    local version start
+    version=$(systemctl --version | awk 'NR == 1 { print $2 }')
+    for start in 1 2 3; do
+        rm -f /srv/work/vault.log
+        systemctl start vault || { journalctl --no-pager -n 20 -u vault && echo "start $start" && false; }
+        equals "$(sed 's/ [0-9]*$//' /srv/work/vault.log)" sesame
+        # PrivatePIDs= came with systemd 257.
+        ((version < 257)) || equals "$(cat /srv/work/vault.log)" "sesame 1"
+    done
+}
+
+only_the_real_service_manager_is_exempt() {
+    cp /usr/bin/bash /srv/systemd
+    rm -f /srv/work/{attached,impostor.log}
+    # Its child runs no other program, and so would stay exempt.
+    systemd-run --quiet --unit impostor --uid dev --working-directory /srv/work /srv/systemd -c '(
+        touch forked; until [[ -e attached ]]; do sleep 0.2; done
+        if read -r _ </srv/secret; then echo read; else echo denied; fi >impostor.log); :'
+    eventually test -e /srv/work/forked
+    agent-guard attach --unit impostor --policy fleet --agent impostor
+    touch /srv/work/attached
+    eventually test -s /srv/work/impostor.log
+    equals "$(cat /srv/work/impostor.log)" denied
+}

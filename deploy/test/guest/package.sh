@@ -39,10 +39,72 @@ removing_names_live_agents_and_cleans_up() {
     equals "$(bpftool --json prog | jq '[.[] | select(.type == "lsm" and .name != "restrict_filesy"
         and .name != "restrict_filesystems")] | length')" 0
 
-    eventually grep -qx 'populated 0' /sys/fs/cgroup/agent-guard/cgroup.events
+    eventually fails pgrep -u dev -x bash
     dpkg --purge agent-guard
     equals "$(find /{etc,run,usr,var} /sys/fs/{bpf,cgroup} /usr/local/lib -xdev -maxdepth 4 \
         -name 'agent-guard*' -not -path '/etc/systemd/system/*.d/*' -not -path '/var/cache/*')" \
         /etc/agent-guard
     test -e /etc/agent-guard/policies/fleet.toml
+}
+
+lsm_programs() {
+    bpftool --json prog | jq '[.[] | select(.type == "lsm" and .name == "file_open")] | length'
+}
+
+has_one_set_of_programs() {
+    equals "$(lsm_programs)" 1
+}
+
+answer_the_request() {
+    local id
+    id=$(as_dev agent-guard approvals list --json | jq -er '.pending[0].id') &&
+        as_dev agent-guard approvals allow "$id"
+}
+
+the_released_builds_agents_survive_the_upgrade() {
+    dpkg --install /usr/local/share/released.deb
+    install -m 644 /usr/local/share/fleet.toml /etc/agent-guard/policies/
+    fails guarded asker -- cat /srv/asked
+    eventually answer_the_request
+    start_prober
+    # It reads the approved file, and reaches the server that it started before the upgrade.
+    guarded asker --workspace /srv/work -- python3 -c '
+import os, socket, time
+server = socket.create_server(("127.0.0.1", 0))
+open("listening", "w")
+while not os.path.exists("upgraded"):
+    time.sleep(0.2)
+socket.create_connection(server.getsockname())
+open("survived", "w").write(open("/srv/asked").read())' &
+    eventually test -e /srv/work/listening
+    local counted
+    counted=$(agent-guard status --json | jq '.agents[] | select(.id == "prober") | .denials')
+
+    dpkg --install /usr/local/share/package.deb
+    eventually has_one_set_of_programs
+    contains "$(agent-guard doctor)" speed
+    prober_is_still_denied
+    (($(agent-guard status --json | jq '.agents[] | select(.id == "prober") | .denials') > counted))
+    touch /srv/work/upgraded
+    wait "$!"
+    equals "$(cat /srv/work/survived)" hunter2
+    stop_prober
+    eventually fails agent_is_listed prober
+    test -e /usr/share/doc/agent-guard/presets/workspace.toml
+}
+
+# Debian's rpm runs the scripts as Fedora's does, but knows none of the packages installed here.
+the_rpm_installs_upgrades_and_goes() {
+    dpkg --purge agent-guard
+    rpm --install --nodeps /usr/local/share/package.rpm
+    installing_starts_the_service
+    contains "$(rpm --query --docfiles agent-guard)" presets/workspace.toml
+    start_prober
+    rpm --upgrade --nodeps /usr/local/share/upgrade.rpm
+    agent_is_listed prober
+    prober_is_still_denied
+    contains "$(rpm --erase agent-guard 2>&1)" UNGUARDED
+    eventually test -e /srv/work/leaked
+    stop_prober
+    test ! -e /usr/bin/agent-guard
 }

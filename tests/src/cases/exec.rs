@@ -13,7 +13,7 @@ cases!(
     only_denying_read_keeps_a_program_from_being_copied,
 );
 
-const LOADER: &str = "/lib64/ld-linux-x86-64.so.2";
+const LOADER: &str = "/usr/bin/ld.so";
 
 fn start(rules: &str) -> (Scratch, Pair) {
     Daemon::shared();

@@ -14,6 +14,7 @@ cases!(
     bpf_modules_and_reboot_are_refused_to_root,
     block_devices_are_out_of_bounds,
     the_hosts_mounts_cannot_be_changed,
+    the_attributes_of_the_hosts_mounts_cannot_be_changed,
     an_overlay_cannot_be_mounted,
     a_btrfs_snapshot_cannot_be_made,
     the_guards_own_files_cannot_be_changed,
@@ -21,6 +22,7 @@ cases!(
     only_the_agent_socket_can_be_reached,
     the_floor_lifts_when_every_layer_audits,
 );
+cases!(Needs::PLAIN.since(6, 17) => the_newest_system_calls_are_judged_too);
 
 const REFUSED: &[Errno] = &[Errno::PERM, Errno::ACCESS];
 const FAILED: &[Errno] = &[Errno::CHILD];
@@ -150,6 +152,50 @@ fn the_hosts_mounts_cannot_be_changed() {
     pair.refuses(Call::exec(&["umount", "-n", &dir]), FAILED);
     pair.guarded.fails(&Call::exec(&["umount", "-n", "--lazy", "/sys/fs/bpf"]), FAILED);
     assert!(fs::exists(PINS).unwrap());
+}
+
+fn path_call(number: i64, path: &str, rest: Vec<Arg>) -> Call {
+    let start = [Arg::Int(libc::AT_FDCWD.into()), Arg::Text(path.into())];
+    Call::Syscall(number, start.into_iter().chain(rest).collect())
+}
+
+/// mount_setattr(2) and open_tree_attr(2) take the same arguments.
+fn stays_writable(number: i64) {
+    Daemon::shared();
+    let scratch = Scratch::new();
+    let mount = Mount::tmpfs("/mnt/attributes");
+    let read_only = Arg::Bytes([1_u64, 0, 0, 0].map(u64::to_ne_bytes).concat());
+    let call = path_call(number, &mount.dir, vec![Arg::Int(0), read_only, Arg::Int(32)]);
+    let agent = Agent::new(&scratch).unrestricted().as_root();
+    agent.probe().fails(&call, REFUSED);
+    fs::write("/mnt/attributes/file", "").unwrap();
+    agent.expect_event("floor", "mount");
+    Probe::unguarded(ROOT).succeeds(&call);
+    assert!(fs::write("/mnt/attributes/file", "").is_err());
+}
+
+fn the_attributes_of_the_hosts_mounts_cannot_be_changed() {
+    stays_writable(libc::SYS_mount_setattr);
+}
+
+/// Those that change a file or a mount, and that Linux 6.12 lacks.
+fn the_newest_system_calls_are_judged_too() {
+    let (setxattrat, removexattrat, open_tree_attr, file_setattr) = (463, 466, 467, 469);
+    stays_writable(open_tree_attr);
+    let scratch = Scratch::new();
+    let file = scratch.write("frozen", "");
+    let mut pair =
+        Pair::new(&Agent::new(&scratch).rules("[deny]\nwrite = ['**/frozen']"), &scratch);
+    let (no_flags, name) = (Arg::Int(0), Arg::Text("user.test".into()));
+    let empty_value = [Arg::Bytes(vec![0; 16]), Arg::Int(16)];
+    pair.denies(path_call(
+        setxattrat,
+        &file,
+        [[no_flags.clone(), name.clone()], empty_value].concat(),
+    ));
+    pair.denies(path_call(removexattrat, &file, vec![no_flags.clone(), name]));
+    let no_dump = Arg::Bytes([0x80_u64, 0, 0].map(u64::to_ne_bytes).concat());
+    pair.denies(path_call(file_setattr, &file, vec![no_dump, Arg::Int(24), no_flags]));
 }
 
 fn an_overlay_cannot_be_mounted() {

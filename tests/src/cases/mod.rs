@@ -2,14 +2,17 @@
 
 mod ask;
 mod attach;
+mod cache;
 mod callers;
 mod commands;
 mod cpython;
 mod differential;
 mod exec;
+mod filesystems;
 mod floods;
 mod floor;
 mod harness;
+mod hosts;
 mod learn;
 mod lifetime;
 mod mounts;
@@ -21,5 +24,6 @@ mod paths;
 mod reporting;
 mod rig;
 mod run;
+mod smoke;
 mod subagents;
 mod work;

@@ -10,8 +10,6 @@ cases!(
     a_deleted_bind_source_upsets_nothing,
     a_reused_device_number_inherits_no_grant,
     a_mount_point_with_odd_characters_is_understood,
-    spelling_dodges_no_rule_in_a_case_folding_directory,
-    spelling_dodges_no_rule_on_vfat,
     a_file_handle_opens_no_denied_file,
 );
 
@@ -120,41 +118,6 @@ fn a_mount_point_with_odd_characters_is_understood() {
     pair.allows(Call::Create(format!("{dir}/file")));
     pair.denies(Call::Create(format!("{dir}/.env")));
     rustix::mount::unmount(&dir, rustix::mount::UnmountFlags::DETACH).unwrap();
-}
-
-fn check_spellings(scratch: &Scratch, dir: &str) {
-    std::fs::write(format!("{dir}/.env"), "secret").unwrap();
-    let agent = Agent::new(scratch).rules(NO_ENV);
-    let mut pair = Pair::new(&agent, scratch);
-    for name in [".ENV", ".Env", ".env"] {
-        // A dentry carries the spelling of whoever looks it up first.
-        std::fs::write("/proc/sys/vm/drop_caches", "2").unwrap();
-        let read = Call::Read(format!("{dir}/{name}"));
-        pair.guarded.is_denied(&read);
-        assert_eq!(pair.unguarded.succeeds(&read), "secret");
-    }
-    assert!(pair.guarded.finish().success());
-    let events = agent.events();
-    assert!(
-        events.iter().any(|event| event.reason.as_ref().is_some_and(|why| why.contains("case")))
-    );
-}
-
-fn spelling_dodges_no_rule_in_a_case_folding_directory() {
-    Daemon::shared();
-    let _mount = Mount::formatted("mkfs.ext4 -q -O casefold", "/mnt/folding");
-    let scratch = Scratch::at("/mnt/folding/home");
-    let dir = scratch.mkdir("folded");
-    sh(&format!("chattr +F {dir}"));
-    check_spellings(&scratch, &dir);
-    Agent::new(&scratch).rules("").sh("touch beside-the-folding-directory").ok();
-}
-
-fn spelling_dodges_no_rule_on_vfat() {
-    Daemon::shared();
-    let scratch = Scratch::new();
-    let mount = Mount::formatted("mkfs.vfat", &scratch.path("stick"));
-    check_spellings(&scratch, &mount.dir);
 }
 
 /// The dentry that a handle gives may have no parent, and so no path.

@@ -6,8 +6,8 @@ mod system;
 
 use crate::support::*;
 
-/// For the slow interpreters and compilers, whose subject is the preset and not the kernel.
-const SLOW: Needs = Needs::PLAIN.only("6.12").timeout(900);
+/// For the slow interpreters and compilers.
+const SLOW: Needs = Needs::PLAIN.timeout(900);
 
 /// A person's home directory, and an agent with the default policy.
 fn developer() -> (Scratch, Agent) {

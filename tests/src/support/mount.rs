@@ -15,6 +15,13 @@ impl Mount {
         Self { dir: dir.into(), image: None }
     }
 
+    /// Binds `file` over another file.
+    #[track_caller]
+    pub fn over(file: &str, covered: &str) -> Self {
+        rustix::mount::mount_bind(file, covered).unwrap();
+        Self { dir: covered.into(), image: None }
+    }
+
     #[track_caller]
     pub fn tmpfs(dir: &str) -> Self {
         Self::new("-t tmpfs tmpfs", dir)
@@ -23,11 +30,16 @@ impl Mount {
     /// Makes a filesystem on a loop device with `mkfs`, a command that takes the device last.
     #[track_caller]
     pub fn formatted(mkfs: &str, dir: &str) -> Self {
+        Self::formatted_with(mkfs, "rw", dir)
+    }
+
+    #[track_caller]
+    pub fn formatted_with(mkfs: &str, options: &str, dir: &str) -> Self {
         let image = sh(&format!(
             "modprobe loop; image=$(mktemp -p /dev/shm); truncate -s 300M $image
              {mkfs} $image >/dev/null; echo $image"
         ));
-        let mut mount = Self::new(&format!("-o loop {image}"), dir);
+        let mut mount = Self::new(&format!("-o loop,{options} {image}"), dir);
         mount.image = Some(image);
         mount
     }

@@ -7,11 +7,12 @@ use std::process::{Command, Stdio};
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use crate::image::Kernel;
-use crate::payload::{self, Payload};
+use crate::kernel::{Arch, Kernel};
+use crate::package::Tree;
+use crate::payload::Payload;
 use crate::test::BINARIES;
 use crate::vm::{Nic, Running, Vm};
-use crate::{host, package};
+use crate::{build, host};
 
 /// Runs at every boot.
 const START_SSH: &str = "install -D -m 600 /usr/local/share/key.pub /root/.ssh/authorized_keys
@@ -46,10 +47,11 @@ impl Lab {
         let tools = host::output(&mut Command::new(deploy_dir().join("test/install-tools")))?;
         let lab = Self { dir: tempfile::tempdir()?, tools: tools.into() };
 
-        let binary = payload::build("dev", BINARIES)?.join("agent-guard");
+        let binary = build::binaries("dev", Arch::Amd64, BINARIES)?.join("agent-guard");
         host::step("Packaging the development build", || {
-            for (revision, name) in [("1", "package.deb"), ("2", "upgrade.deb")] {
-                package::pack(&binary, &lab.path(name), &["--fast", "--deb-revision", revision])?;
+            let tree = Tree::stage(host::root(), &binary, &binary, Arch::Amd64)?;
+            for (revision, name) in [(1, "package.deb"), (2, "upgrade.deb")] {
+                tree.deb(revision, &lab.path(name))?;
             }
             Ok(())
         })?;
@@ -75,7 +77,7 @@ impl Lab {
             payload.copy(&deploy_dir().join("test").join(name), &format!("share/{name}"))?;
         }
         payload.copy(&deploy_dir().join("prometheus"), "share/prometheus")?;
-        payload.copy(&Vm::prepare()?.kernel(vm.kernel), "share/vmlinuz")?;
+        payload.copy(&vm.kernel.fetch()?.image(), "share/vmlinuz")?;
 
         let (nic, port) = Nic::ssh()?;
         vm.nics.push(nic);

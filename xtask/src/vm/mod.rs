@@ -14,14 +14,14 @@ pub use console::Death;
 pub use nic::Nic;
 pub use running::Running;
 
-use crate::host;
-use crate::image::{Image, Kernel};
+use crate::kernel::{Arch, Kernel};
 use crate::payload::Payload;
+use crate::{host, image};
 
 const KERNEL_ARGS: &[&str] = &[
-    "root=/dev/nvme0n1 rootfstype=ext4 rootwait rw init=/sbin/guest-init net.ifnames=0",
+    "root=PARTUUID=600d600d-01 rootfstype=ext4 rootwait rw init=/sbin/guest-init net.ifnames=0",
     // A kernel fault ends the guest, and so fails the run.
-    "console=ttyS0 quiet oops=panic panic=-1",
+    "quiet oops=panic panic=-1",
     // Work that only slows emulation down.
     "mitigations=off cryptomgr.notests init_on_alloc=0 audit=0 rootflags=noinit_itable",
     // A busy host stalls a guest, which mustn't take that for broken hardware.
@@ -64,12 +64,6 @@ impl Vm {
         }
     }
 
-    /// Installs QEMU and builds the image, if that is still to do.
-    pub fn prepare() -> Result<Image> {
-        host::install(&["qemu-system-x86", "e2fsprogs"])?;
-        Image::get()
-    }
-
     /// Runs a bash script as root, passes each line that it prints on, and returns its status.
     pub fn run(&self, payload: Payload, script: &str, on_line: impl FnMut(&str)) -> Result<u8> {
         self.start(payload, script)?.wait(on_line)
@@ -77,7 +71,12 @@ impl Vm {
 
     /// Boots the guest. It lives until the result is dropped, even after the script has ended.
     pub fn start(&self, mut payload: Payload, script: &str) -> Result<Running> {
-        let image = Self::prepare()?;
+        let (qemu_package, console) = match self.kernel.arch {
+            Arch::Amd64 => ("qemu-system-x86", "console=ttyS0"),
+            Arch::Arm64 => ("qemu-system-arm", "console=ttyAMA0"),
+        };
+        host::install(&[qemu_package, "e2fsprogs"])?;
+        let (root, kernel) = (image::root_disk(self.kernel)?, self.kernel.fetch()?);
         payload.write("guest/init", include_str!("../../guest/init"))?;
         payload.write("guest/main", include_str!("../../guest/main"))?;
         payload.write("guest/network", &nic::guest_script(&self.nics))?;
@@ -87,22 +86,31 @@ impl Vm {
         }
         let dir = tempfile::Builder::new().prefix("agent-guard-vm-").tempdir()?;
         payload.into_disk(&dir.path().join("payload.img"))?;
-        // A link, since QEMU's options give commas in a path a meaning.
-        std::os::unix::fs::symlink(image.disk(), dir.path().join("root.img"))?;
+        // Links, since QEMU's options give commas in a path a meaning.
+        std::os::unix::fs::symlink(root, dir.path().join("root.img"))?;
+        std::os::unix::fs::symlink(kernel.modules(), dir.path().join("modules.img"))?;
 
-        let mut qemu = Command::new("qemu-system-x86_64");
+        let mut qemu = Command::new(format!("qemu-system-{}", self.kernel.arch.machine()));
         qemu.current_dir(&dir).args(["-nodefaults", "-display", "none", "-m", "3G"]);
         qemu.args(self.cpu_args());
-        qemu.arg("-kernel").arg(image.kernel(self.kernel));
-        let emulated = !self.icount && !has_kvm();
-        let clock = if emulated { format!("tsc_early_khz={}", tsc_khz()) } else { String::new() };
-        qemu.arg("-append")
-            .arg([KERNEL_ARGS.join(" "), clock, self.kernel_args.join(" ")].join(" "));
-        // These kernels have NVMe built in, so they need no initramfs.
-        qemu.args(["-drive", "if=none,id=root,file=root.img,format=raw,snapshot=on"]);
-        qemu.args(["-device", "nvme,drive=root,serial=root"]);
-        qemu.args(["-drive", "if=virtio,file=payload.img,format=raw,cache=unsafe"]);
-        qemu.args(["-serial", &format!("file:{}", running::CONSOLE), "-serial", "stdio"]);
+        qemu.arg("-kernel").arg(kernel.image());
+        let mut line = vec![KERNEL_ARGS.join(" "), console.into(), self.kernel_args.join(" ")];
+        if self.kernel.arch == Arch::Amd64 && !self.icount && !has_kvm() {
+            line.push(format!("tsc_early_khz={}", tsc_khz()));
+        }
+        qemu.arg("-append").arg(line.join(" "));
+        // These kernels have NVMe built in, so they need neither an initramfs nor modules.
+        qemu.args(["-device", "nvme,serial=guest"]);
+        for (disk, number) in ["root", "payload", "modules"].into_iter().zip(1..) {
+            let file = format!("file={disk}.img,format=raw,snapshot=on");
+            qemu.args(["-drive", &format!("if=none,id={disk},{file}")]);
+            qemu.args(["-device", &format!("nvme-ns,drive={disk},nsid={number}")]);
+        }
+        qemu.args(["-serial", &format!("file:{}", running::CONSOLE)]);
+        qemu.args(match self.kernel.arch {
+            Arch::Amd64 => &["-serial", "stdio"][..],
+            Arch::Arm64 => &["-chardev", "stdio,id=script", "-device", "pci-serial,chardev=script"],
+        });
         qemu.args(self.nics.iter().enumerate().flat_map(|(index, nic)| nic.qemu_args(index)));
         if !self.reboots {
             qemu.arg("-no-reboot");
@@ -111,7 +119,9 @@ impl Vm {
     }
 
     fn cpu_args(&self) -> Vec<&'static str> {
-        if self.icount {
+        if self.kernel.arch == Arch::Arm64 {
+            vec!["-M", "virt", "-accel", "tcg,thread=single", "-cpu", "cortex-a72", "-smp", "2"]
+        } else if self.icount {
             vec!["-accel", "tcg", "-cpu", EMULATED_CPU, "-smp", "1", "-icount", "shift=0,sleep=off"]
         } else if has_kvm() {
             vec!["-accel", "kvm", "-cpu", "host", "-smp", "2"]

@@ -58,7 +58,7 @@ pub(super) fn guest_script(nics: &[Nic]) -> String {
     for (index, nic) in nics.iter().enumerate() {
         let address = nic.address();
         script += &format!(
-            "modprobe virtio_net\nip address add {address} dev eth{index}\nip link set eth{index} up\n"
+            "modprobe -a virtio_pci virtio_net\nip address add {address} dev eth{index}\nip link set eth{index} up\n"
         );
     }
     script

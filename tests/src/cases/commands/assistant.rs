@@ -16,7 +16,7 @@ cases!(
     python_cannot_do_what_rm_may_not,
 );
 // Slow to start, and no different from one kernel to the next.
-cases!(Needs::PLAIN.only("6.12") => node_npm_and_pip_run_without_a_question);
+cases!(node_npm_and_pip_run_without_a_question);
 
 fn assistant() -> (Scratch, Agent) {
     let (scratch, agent) = setup("");

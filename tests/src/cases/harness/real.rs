@@ -5,7 +5,7 @@ use serde_json::json;
 use super::model::{MAIN_TASK, Model, SUBAGENT_ID};
 use crate::support::*;
 
-const LONG: Needs = Needs::PLAIN.only("6.12").timeout(900);
+const LONG: Needs = Needs::PLAIN.timeout(900);
 cases!(LONG.if_set("SLOW") => real_claude_edits_and_its_subagent_is_named);
 cases!(LONG.if_set("SLOW") =>
     real_codex_edits_and_its_sandboxed_subagent_is_named,

@@ -1,0 +1,66 @@
+//! Tests what people install: the packaged release build, under its hardened unit, in a guest with
+//! systemd and real logins. The checks are functions in deploy/test/guest.
+
+use anyhow::Result;
+
+use super::{Args, Job, Tally};
+use crate::kernel::{Arch, Kernel};
+use crate::package::Tree;
+use crate::payload::Payload;
+use crate::vm::Vm;
+use crate::{host, released};
+
+/// They run in this order. The first installs the package, and the last removes it.
+const CHECKS: [&str; 10] = [
+    "the_released_builds_agents_survive_the_upgrade",
+    "installing_starts_the_service",
+    "the_unit_is_hardened",
+    "a_login_is_guarded",
+    "the_limits_of_a_unit_hold",
+    "stopping_a_unit_ends_its_agents",
+    "ending_a_login_ends_its_agents",
+    "a_service_with_credentials_starts_guarded",
+    "only_the_real_service_manager_is_exempt",
+    "the_rpm_installs_upgrades_and_goes",
+];
+
+pub fn job(args: &Args, kernel: Kernel) -> Job<'_> {
+    Box::new(move || {
+        let wanted = CHECKS.into_iter().filter(|name| args.matches(&format!("shipped::{name}")));
+        let checks: Vec<_> = wanted.collect();
+        if checks.is_empty() { Ok(Tally::default()) } else { run(kernel, &checks) }
+    })
+}
+
+fn run(kernel: Kernel, checks: &[&str]) -> Result<Tally> {
+    // For a quick look at one check, the development build saves minutes.
+    let tree = if std::env::var_os("GUARD_TEST_UNOPTIMISED").is_some() {
+        let binary =
+            crate::build::binaries("dev", Arch::Amd64, super::BINARIES)?.join("agent-guard");
+        Tree::stage(host::root(), &binary, &binary, Arch::Amd64)?
+    } else {
+        Tree::of_release(Arch::Amd64)?
+    };
+    let packages = tempfile::tempdir()?;
+    tree.deb(1, &packages.path().join("package.deb"))?;
+    tree.rpm(1, &packages.path().join("package.rpm"))?;
+    tree.rpm(2, &packages.path().join("upgrade.rpm"))?;
+
+    let deploy = host::root().join("deploy/test");
+    let mut payload = Payload::empty()?;
+    payload.copy(packages.path(), "share")?;
+    payload.copy(&released::package()?, "share/released.deb")?;
+    payload.copy(&deploy.join("guest"), "share/checks")?;
+    payload.copy(&deploy.join("fleet.toml"), "share/fleet.toml")?;
+
+    let place = format!("[{kernel} shipped]");
+    eprintln!("==> {place} Booting a guest for {} tests", checks.len());
+    let script = format!("/usr/local/share/checks/run-shipped {}", checks.join(" "));
+    let mut tally = Tally::default();
+    let outcome = Vm { systemd: true, ..Vm::new(kernel) }.run(payload, &script, |line| {
+        println!("{place} {line}");
+        tally.read(&place, line);
+    });
+    tally.conclude(&place, outcome, checks.len());
+    Ok(tally)
+}
