@@ -132,8 +132,8 @@ impl Tables {
         drop(memory);
         self.map.set(index.into(), data, 0)?;
 
-        // Directories remember states under the stamp, so it must never repeat. An odd factor
-        // keeps serials distinct and spreads them, which the entries' check value needs.
+        // The directory cache goes by the stamp, so it must never repeat. The odd factor keeps
+        // serials distinct, from each other and from the stamps of earlier builds' tables.
         let stamp = self.serials.next()?.wrapping_mul(0x9e37_79b1);
         self.free.remove(&index);
         self.entries.insert(index, Entry { stamp, bytes, users: 0, digests: vec![digest] });

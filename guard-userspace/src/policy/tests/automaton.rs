@@ -227,7 +227,7 @@ fn differ(table: &[u64], start: [State; 2], enforcing: Layers) -> bool {
         if view(pair[0]) != view(pair[1]) {
             return true;
         }
-        let steps = b"ab./z\0\xc3\xa9\xaa"
+        let steps = b"abA.~1/z\0\xc3\x89\xa9\xaa"
             .iter()
             .map(|&byte| pair.map(|state| table.step(state, byte).unwrap()));
         pending.extend(steps.filter(|next| next[0] != next[1] && seen.insert(*next)));

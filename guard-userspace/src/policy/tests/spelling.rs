@@ -75,7 +75,7 @@ fn ordinary_names_stay_usable() {
 
 #[test]
 fn windows_other_names_are_denied_only_where_it_may_be_behind() {
-    let names = ["ENV~1", "SECRET~12.TXT", "_E7F3K~B", "SSH~1/id", "x::$DATA", ".git\\config"];
+    let names = ["ENV~1", "PRIVA~12.TXT", "_E7F3K~B", "SSH~1/id", "x::$DATA", ".git\\config"];
     for (kind, verdict) in [("vfat", "deny"), ("cifs", "deny"), ("9p", "deny"), ("nfs", "allow")] {
         let lines = names.map(|name| format!("{verdict} /h/{name}")).join("\n");
         expect_on(kind, HOME, RULES, &lines);
