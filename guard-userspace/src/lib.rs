@@ -1,30 +1,22 @@
-//! agent-guard's user side: the policy compiler, the controller and the command line.
+//! agent-guard's command line, and under their first paths, the library items of its crates.
 //!
-//! The command line, the policy format, events and metrics are the stable interface. This library
-//! exists for the binary and its tests.
+//! The command line, the policy format, events and metrics are the stable interface.
 
-pub mod approvals;
 pub mod cli;
-pub mod dns;
-pub mod events;
-pub mod harness;
-pub mod learn;
-pub mod policy;
 
-mod cgroup;
-mod config;
-mod control;
-mod controller;
-mod coverage;
-mod daemon;
-#[cfg(test)]
-mod fuzz;
-mod kernel;
-mod memory;
-mod metrics;
-mod mounts;
-mod paths;
-mod process;
-mod readiness;
-mod text;
-mod users;
+pub use guard_controller::dns;
+pub use guard_harness as harness;
+pub use guard_policy as policy;
+pub use guard_policy::learn;
+
+/// The ask tier.
+pub mod approvals {
+    pub use guard_controller::approvals::*;
+    pub use guard_protocol::approvals::*;
+}
+
+/// Events: their format, their log and their way to readers.
+pub mod events {
+    pub use guard_controller::events::{Journal, Log, Snapshot, log_files};
+    pub use guard_protocol::events::{Event, RuleRef, Summary, timestamp};
+}

@@ -6,9 +6,9 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, ensure};
 
 use super::options::{as_default_workspace, is_root, named_user, new_agent};
-use crate::control::protocol::Request;
-use crate::daemon::transient::connect_or_start;
-use crate::users::User;
+use guard_controller::daemon::transient::connect_or_start;
+use guard_protocol::requests::Request;
+use guard_sys::users::User;
 
 #[derive(Debug, clap::Args)]
 #[command(group(clap::ArgGroup::new("target").required(true)))]
@@ -59,15 +59,15 @@ fn of_unit(unit: &str) -> anyhow::Result<Target> {
     let cgroup = property("ControlGroup=/").with_context(|| format!("{unit} isn't running"))?;
     let directory = property("WorkingDirectory=").map(|dir| dir.trim_start_matches(['-', '!']));
     Ok(Target {
-        cgroup: crate::cgroup::root().context("cgroup v2 isn't mounted")?.join(cgroup),
+        cgroup: guard_sys::cgroup::root().context("cgroup v2 isn't mounted")?.join(cgroup),
         user: Some(property("User=").unwrap_or("root").to_owned()).filter(|_| is_root()),
         directory: directory.map(PathBuf::from).filter(|dir| dir.is_absolute()),
     })
 }
 
 fn of_cgroup(dir: PathBuf) -> anyhow::Result<Target> {
-    let cgroup = crate::cgroup::Cgroup::open(&dir)?;
-    let status = |pid| crate::process::Process::open(pid).ok()?.status().ok();
+    let cgroup = guard_sys::cgroup::Cgroup::open(&dir)?;
+    let status = |pid| guard_sys::process::Process::open(pid).ok()?.status().ok();
     let uid =
         cgroup.processes().into_iter().find_map(status).and_then(|it| it.uids.first().copied());
     let user = uid.filter(|_| is_root()).map(|uid| uid.to_string());
@@ -88,6 +88,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     (agent.user, agent.audit) = (Some(user.uid), args.audit);
     let (mut client, _controller) = connect_or_start()?;
     let notices: Vec<String> = client.call(&Request::Attach { agent, cgroup: target.cgroup })?;
-    notices.iter().for_each(|notice| crate::text::warn(notice));
+    notices.iter().for_each(|notice| guard_policy::text::warn(notice));
     Ok(ExitCode::SUCCESS)
 }

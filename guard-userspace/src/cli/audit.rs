@@ -6,9 +6,9 @@ use std::process::ExitCode;
 use serde::Serialize;
 
 use super::import::OpenclawFiles;
-use crate::harness::import;
-use crate::harness::openclaw::audit::{self, Severity};
-use crate::text::printable;
+use guard_harness::import;
+use guard_harness::openclaw::audit::{self, Severity};
+use guard_policy::text::printable;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -7,11 +7,11 @@ use std::process::ExitCode;
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::config::Config;
-use crate::events::RuleRef;
-use crate::learn::{Comparison, History, compare};
-use crate::policy::{self, Context, Filesystem, Key, Mount, Resolved, Stack, Warning};
-use crate::text::printable;
+use guard_policy::learn::{Comparison, History, compare};
+use guard_policy::text::printable;
+use guard_policy::{self as policy, Context, Filesystem, Key, Mount, Resolved, Stack, Warning};
+use guard_protocol::config::Config;
+use guard_protocol::events::RuleRef;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -135,7 +135,7 @@ impl Report {
             writeln!(out, "{heading}: {}", changes.len())?;
             for change in changes {
                 let (op, cause) = (change.op.name(), cite(change.rule.as_ref()));
-                let crate::learn::Change { target, was, now, count, .. } = change;
+                let guard_policy::learn::Change { target, was, now, count, .. } = change;
                 let line = format!("{op} {target} x{count}: {was} -> {now} ({cause})");
                 writeln!(out, "  {}", printable(&line))?;
             }

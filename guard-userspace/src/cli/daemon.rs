@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use tracing::Level;
 
-use crate::controller::Options;
+use guard_controller::controller::Options;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -35,6 +35,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         log.init();
     }
     let config_file = args.config.map(std::path::absolute).transpose()?;
-    crate::daemon::run(Options { config_file, debug: args.debug, transient: args.transient })?;
+    guard_controller::daemon::run(Options {
+        config_file,
+        debug: args.debug,
+        transient: args.transient,
+    })?;
     Ok(ExitCode::SUCCESS)
 }

@@ -6,11 +6,11 @@ use serde_json::json;
 
 use super::bootloader;
 use super::options::print;
-use crate::control::Client;
-use crate::control::protocol::{Request, Status};
-use crate::daemon::transient::connect_or_start;
-use crate::kernel::support::{self, Check, Remedy, Unfit};
-use crate::text::printable;
+use guard_controller::daemon::transient::connect_or_start;
+use guard_controller::kernel::support::{self, Check, Remedy, Unfit};
+use guard_policy::text::printable;
+use guard_protocol::Client;
+use guard_protocol::requests::{Request, Status};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

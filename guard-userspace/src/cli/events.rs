@@ -7,11 +7,12 @@ use std::time::SystemTime;
 use anyhow::Context;
 
 use super::options::print;
-use crate::config::Config;
-use crate::control::protocol::{Filter, Reply, Request};
-use crate::control::{Client, own_denials};
-use crate::events::{Event, Snapshot, Summary, timestamp};
-use crate::text::warn;
+use guard_controller::events::Snapshot;
+use guard_policy::text::warn;
+use guard_protocol::config::Config;
+use guard_protocol::events::{Event, Summary, timestamp};
+use guard_protocol::requests::{Filter, Reply, Request};
+use guard_protocol::{Client, own_denials};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -71,9 +72,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let filter = Filter { agent: args.agent, since: args.since };
     let show = |event: Event| match args.json {
         true => print(serde_json::to_string(&event)?),
-        false => {
-            print(format_args!("{} {}", crate::text::printable(&event.time), event.describe()))
-        }
+        false => print(format_args!(
+            "{} {}",
+            guard_policy::text::printable(&event.time),
+            event.describe()
+        )),
     };
     let mut summary = Summary::default();
     let mut sink = |event: Event| match filter.matches(&event) {

@@ -13,10 +13,12 @@ use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Verdict};
 use serde_json::{Value, json};
 
 use super::check::{cite, settings};
-use crate::kernel::Survey;
-use crate::mounts::{Namespace, View};
-use crate::policy::{self, Context, Explanation, Filesystem, Key, LayerDecision, Stack, Target};
-use crate::text::printable;
+use guard_controller::kernel::Survey;
+use guard_policy::text::printable;
+use guard_policy::{
+    self as policy, Context, Explanation, Filesystem, Key, LayerDecision, Stack, Target,
+};
+use guard_sys::mounts::{Namespace, View};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -41,7 +43,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (stack, filesystems) = match &args.agent {
-        Some(id) => crate::control::agent_stack(id)?,
+        Some(id) => guard_protocol::agent_stack(id)?,
         None => {
             let context = Context::of_caller(args.workspace.as_deref())?;
             context.workspace.as_deref().into_iter().for_each(Survey::warn_about);

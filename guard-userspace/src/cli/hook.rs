@@ -7,7 +7,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
-use crate::harness::hook::{self, Harness};
+use guard_harness::hook::{self, Harness};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

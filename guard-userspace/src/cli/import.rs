@@ -6,9 +6,9 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 
-use crate::harness::import;
-use crate::harness::openclaw::{Approvals, Config};
-use crate::text::printable;
+use guard_harness::import;
+use guard_harness::openclaw::{Approvals, Config};
+use guard_policy::text::printable;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

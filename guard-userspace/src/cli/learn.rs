@@ -7,9 +7,9 @@ use std::process::ExitCode;
 use anyhow::{Result, bail};
 
 use super::check::settings;
-use crate::learn::{History, propose};
-use crate::policy::{self, Context};
-use crate::text::printable;
+use guard_policy::learn::{History, propose};
+use guard_policy::text::printable;
+use guard_policy::{self as policy, Context};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

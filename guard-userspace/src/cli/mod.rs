@@ -114,7 +114,7 @@ pub fn main() -> ExitCode {
         (Cli::parse().command, ExitCode::FAILURE)
     };
     command.run().unwrap_or_else(|error| {
-        crate::text::warn(&format!("{error:#}"));
+        guard_policy::text::warn(&format!("{error:#}"));
         failure
     })
 }

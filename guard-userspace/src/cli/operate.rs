@@ -6,10 +6,10 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::options::{is_root, print};
-use crate::control::protocol::Request;
-use crate::control::{Client, Refused};
-use crate::controller::offline;
-use crate::text::{printable, warn};
+use guard_controller::controller::offline;
+use guard_policy::text::{printable, warn};
+use guard_protocol::requests::Request;
+use guard_protocol::{Client, Refused};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
@@ -46,7 +46,7 @@ fn in_emergency<T: DeserializeOwned>(
         return Client::connect()?.call(request);
     }
     // Connecting would have systemd start a daemon that may be the very trouble.
-    if let Some(_lock) = crate::daemon::try_lock()? {
+    if let Some(_lock) = guard_controller::daemon::try_lock()? {
         return alone();
     }
     let answer = Client::connect().and_then(|mut client| {

@@ -5,10 +5,10 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, ensure};
 
-use crate::config::Config;
-use crate::control::protocol::{NewAgent, PolicyChoice, check_id};
-use crate::policy::{self, Context};
-use crate::users::User;
+use guard_policy::{self as policy, Context};
+use guard_protocol::config::Config;
+use guard_protocol::requests::{NewAgent, PolicyChoice, check_id};
+use guard_sys::users::User;
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
@@ -43,7 +43,7 @@ pub fn new_agent(
     check_id(&id)?;
     let context = Context::discover(home, workspace)?;
     if let Some(warning) = context.warning() {
-        crate::text::warn(&warning);
+        guard_policy::text::warn(&warning);
     }
     // The real path, since the agent may be able to change a symlink on the way to it.
     let file = Path::new(policy).canonicalize().ok().filter(|_| !policy::is_name(policy));

@@ -9,7 +9,7 @@ use std::process::ExitCode;
 use anyhow::Context;
 
 use self::directory::ShimDir;
-use crate::text::printable;
+use guard_policy::text::printable;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

@@ -3,9 +3,9 @@
 use std::process::ExitCode;
 
 use super::options::print;
-use crate::control::Client;
-use crate::control::protocol::{Request, Status, SubagentStatus};
-use crate::text::printable;
+use guard_policy::text::printable;
+use guard_protocol::Client;
+use guard_protocol::requests::{Request, Status, SubagentStatus};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

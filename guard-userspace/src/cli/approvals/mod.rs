@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use crate::approvals::{Answer, Call, Listing, Outcome};
+use guard_protocol::approvals::{Answer, Call, Listing, Outcome};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -76,7 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 }
 
 fn call<T: DeserializeOwned>(call: Call) -> anyhow::Result<T> {
-    Ok(serde_json::from_value(crate::control::approvals(call)?)?)
+    Ok(serde_json::from_value(guard_protocol::approvals(call)?)?)
 }
 
 fn list(json: bool, reveal: bool) -> anyhow::Result<String> {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use crate::approvals::{Approved, Listing, Pending, Summary};
+use guard_protocol::approvals::{Approved, Listing, Pending, Summary};
 
 pub fn listing(listing: &Listing) -> String {
     let mut blocks = vec![heading("Pending", listing.pending.len())];

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::terminal::{self, Keyboard};
 use super::{answer, call, show};
-use crate::approvals::{Answer, Call, Listing, Pending};
+use guard_protocol::approvals::{Answer, Call, Listing, Pending};
 
 /// Keys are ignored this long after a request appears: they were meant for the one before.
 const SETTLE: Duration = Duration::from_millis(400);

@@ -10,8 +10,8 @@ use rustix::termios::tcgetpgrp;
 use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use super::FAILED;
-use crate::text::warn;
-use crate::users::User;
+use guard_policy::text::warn;
+use guard_sys::users::User;
 
 pub struct Child {
     pid: Pid,

@@ -13,12 +13,12 @@ use anyhow::{Context, ensure};
 use self::child::Child;
 use self::reporter::Reporter;
 use super::options::{as_default_workspace, choose_policy, is_root, named_user, new_agent};
-use crate::control::protocol::{AgentRequest, NewAgent, NewSubagent, Request, is_id_char};
-use crate::control::{Client, Refused};
-use crate::daemon::transient::{Transient, connect_or_start};
-use crate::kernel::Survey;
-use crate::policy::preset_for_command;
-use crate::users::User;
+use guard_controller::daemon::transient::{Transient, connect_or_start};
+use guard_controller::kernel::Survey;
+use guard_policy::preset_for_command;
+use guard_protocol::requests::{AgentRequest, NewAgent, NewSubagent, Request, is_id_char};
+use guard_protocol::{Client, Refused};
+use guard_sys::users::User;
 
 /// The status for the guard's own failures, as env(1) has it.
 pub const FAILED: u8 = 125;
@@ -145,7 +145,7 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         command.env("HOME", &user.home).env("USER", &user.name).env("LOGNAME", &user.name);
     }
     let path = std::env::var_os("PATH").unwrap_or_default();
-    command.envs(crate::harness::launch_env(&args.command[0], &home, &path));
+    command.envs(guard_harness::launch_env(&args.command[0], &home, &path));
     let mut child = Child::fork(command, user.as_ref())?;
     let workspace = agent.context.workspace.clone();
     let (client, serial, controller) = guard(&Request::Run { agent, child: child.pid() })?;

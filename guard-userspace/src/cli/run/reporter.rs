@@ -8,8 +8,8 @@ use anyhow::Context;
 use guard_common::verdict::Verdict;
 use rustix::termios::{LocalModes, tcgetattr};
 
-use crate::events::{Event, Summary};
-use crate::text::warn;
+use guard_policy::text::warn;
+use guard_protocol::events::{Event, Summary};
 
 const SUMMARY_LINES: usize = 20;
 

@@ -11,10 +11,10 @@ use rustix::process::Signal;
 
 use super::child::Child;
 use super::reporter::Reporter;
-use crate::control::Client;
-use crate::control::protocol::{Reply, Request};
-use crate::daemon::transient::{Transient, connect_or_start};
-use crate::process::Process;
+use guard_controller::daemon::transient::{Transient, connect_or_start};
+use guard_protocol::Client;
+use guard_protocol::requests::{Reply, Request};
+use guard_sys::process::Process;
 
 /// How often a controller that has gone is looked for.
 const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
@@ -76,7 +76,7 @@ impl Link {
                 }
                 self.reporter.report(&event);
             }
-            Ok(Reply::Notice(notice)) => crate::text::warn(&notice),
+            Ok(Reply::Notice(notice)) => guard_policy::text::warn(&notice),
             Ok(Reply::End { denials, last }) => return Some((denials, last)),
             Ok(_) => self.resuming = false,
             Err(_) => {

@@ -9,7 +9,7 @@ use std::process::{Command, ExitCode};
 use rustix::fs::{Access, access};
 
 use super::directory::SUFFIX;
-use crate::text::printable;
+use guard_policy::text::printable;
 
 /// The statuses of env(1), which `run` uses too.
 const CANNOT_GUARD: u8 = 125;

@@ -1,0 +1,66 @@
+//! answers.jsonl: who answered what, one JSON object a line.
+
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::unix::fs::{FileExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::Context;
+use serde::Serialize;
+
+use super::limits::ANSWER_LOG_BYTES;
+use super::timestamp;
+use guard_protocol::approvals::Summary;
+
+/// Fields may be added, never changed.
+#[derive(Serialize)]
+struct Line<'a> {
+    version: u32,
+    time: String,
+    answer: &'a str,
+    by: &'a str,
+    expires: Option<String>,
+    #[serde(flatten)]
+    summary: &'a Summary,
+}
+
+pub(super) struct AnswerLog(PathBuf);
+
+impl AnswerLog {
+    pub fn new(dir: &Path) -> Self {
+        Self(dir.join("answers.jsonl"))
+    }
+
+    pub fn record(
+        &self,
+        answer: &str,
+        by: &str,
+        expires: Option<SystemTime>,
+        summary: &Summary,
+    ) -> anyhow::Result<()> {
+        let time = timestamp(SystemTime::now());
+        let line = Line { version: 1, time, answer, by, expires: expires.map(timestamp), summary };
+        self.append(serde_json::to_string(&line)?)
+            .with_context(|| format!("cannot log the answer in {}", self.0.display()))?;
+        let Summary { id, agent, op, target, .. } = summary;
+        tracing::info!("{by} answered {answer} to {id}: {op} {target} [{agent}]");
+        Ok(())
+    }
+
+    fn append(&self, line: String) -> io::Result<()> {
+        if fs::metadata(&self.0).is_ok_and(|log| log.len() >= ANSWER_LOG_BYTES) {
+            fs::rename(&self.0, self.0.with_extension("jsonl.1"))?;
+        }
+        let mut options = File::options();
+        let mut file = options.read(true).append(true).create(true).mode(0o600).open(&self.0)?;
+        let mut last = [b'\n'];
+        if let Some(end) = file.metadata()?.len().checked_sub(1) {
+            file.read_exact_at(&mut last, end)?;
+        }
+        // A line torn by a crash must not swallow this one.
+        let separator = if last == [b'\n'] { "" } else { "\n" };
+        file.write_all(format!("{separator}{line}\n").as_bytes())?;
+        file.sync_data()
+    }
+}

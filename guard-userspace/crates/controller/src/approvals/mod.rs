@@ -1,0 +1,236 @@
+//! The ask tier: one queue of requests, and the approvals that people gave.
+//!
+//! The controller brings requests ([`Approvals::decide`], [`Approvals::request`]) and reads back
+//! what to put into the kernel ([`Approvals::standing`]). Nothing here calls the controller.
+
+mod answer;
+mod answer_log;
+mod call;
+mod hold;
+mod inspect;
+mod interpreter;
+mod listing;
+mod queue;
+mod redact;
+mod standing;
+mod store;
+mod subject;
+mod telegram;
+#[cfg(test)]
+mod tests;
+mod web;
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
+
+use tokio::sync::{oneshot, watch};
+
+pub use self::hold::Held;
+pub use self::inspect::inspect;
+pub use self::redact::{command_line, redact};
+pub use self::standing::Standing;
+pub use self::subject::{CommandSubject, Owner, Subject};
+use guard_protocol::approvals::{Config, limits};
+
+use self::answer_log::AnswerLog;
+use self::queue::Queue;
+use self::store::{Approval, Store};
+use guard_policy::text::printable;
+use guard_protocol::events::{Event, timestamp};
+
+/// What the web page shows besides requests, each as the given uid may see it.
+#[derive(Clone)]
+pub struct Views {
+    /// The value of `status --json`.
+    pub status: Arc<dyn Fn(u32) -> serde_json::Value + Send + Sync>,
+    /// Recent denials, oldest first.
+    pub denials: Arc<dyn Fn(u32) -> Vec<Event> + Send + Sync>,
+}
+
+/// A handle to the queue and the remembered approvals.
+#[derive(Clone)]
+pub struct Approvals(Arc<Shared>);
+
+struct Shared {
+    config: Config,
+    /// Held for the whole of an answer, so the first one wins. Taken before `state`, which is
+    /// never held across a write: a slow disk must not stall the controller.
+    disk: Mutex<Disk>,
+    state: Mutex<State>,
+    inspectors: hold::Inspectors,
+    keys: web::Keys,
+    /// Rises whenever a listing would change.
+    revision: watch::Sender<u64>,
+    /// Rises whenever `standing` would change.
+    version: watch::Sender<u64>,
+    /// The highest `version` that the kernel has.
+    applied: watch::Sender<u64>,
+}
+
+struct Disk {
+    store: Store,
+    log: AnswerLog,
+}
+
+#[derive(Default)]
+struct State {
+    queue: Queue,
+    approvals: Vec<Approval>,
+    /// Faults that whoever lists requests should hear of, by the part that has them.
+    problems: BTreeMap<&'static str, String>,
+}
+
+impl State {
+    fn remembered(&self, owner: &Owner, subject: &Subject) -> Option<&Approval> {
+        let now = SystemTime::now();
+        self.approvals.iter().find(|a| !a.once && a.covers(owner, subject) && a.in_force(now))
+    }
+
+    fn fresh_id(&self) -> Option<String> {
+        let unused = |id: &String| {
+            self.queue.get(id).is_none() && self.approvals.iter().all(|a| a.id != *id)
+        };
+        std::iter::repeat_with(|| random_hex::<4>().ok())
+            .find(|id| id.as_ref().is_none_or(unused))
+            .flatten()
+    }
+}
+
+impl Approvals {
+    /// Loads the approvals kept in `state_dir`.
+    ///
+    /// A damaged store approves nothing and is left as it is, but doesn't keep agents from
+    /// being guarded.
+    pub fn open(state_dir: &Path, config: Config) -> anyhow::Result<Self> {
+        let mut store = Store::new(state_dir)?;
+        let loaded = store.load();
+        let approvals = Self(Arc::new(Shared {
+            config,
+            disk: Mutex::new(Disk { store, log: AnswerLog::new(state_dir) }),
+            state: Mutex::default(),
+            inspectors: hold::Inspectors::default(),
+            keys: web::Keys::default(),
+            revision: watch::Sender::new(0),
+            version: watch::Sender::new(0),
+            applied: watch::Sender::new(0),
+        }));
+        match loaded {
+            Ok(loaded) => approvals.state().approvals = loaded,
+            Err(error) => approvals.report("no approval is remembered", error),
+        }
+        Ok(approvals)
+    }
+
+    /// Starts the web page, Telegram and expiry on the current runtime. A front end that can't
+    /// start is reported, and the others still work.
+    pub fn serve(&self, views: Views) {
+        if let Some(address) = self.0.config.web
+            && let Err(error) = web::start(self, address, views)
+        {
+            self.report("the approval page is off", format_args!("{address}: {error}"));
+        }
+        if let Some(config) = &self.0.config.telegram
+            && let Err(error) = telegram::start(self, config)
+        {
+            self.report("Telegram is off", format_args!("{error:#}"));
+        }
+        tokio::spawn(self.clone().expire_forever());
+    }
+
+    /// Leaves a request for a file or connect operation. `None` if the queue is full.
+    pub fn request(
+        &self,
+        owner: Owner,
+        subagent: Option<String>,
+        subject: Subject,
+    ) -> Option<String> {
+        let mut state = self.state();
+        // Reports lag behind the kernel, so one may predate the answer.
+        if let Some(approval) = state.remembered(&owner, &subject) {
+            return Some(approval.id.clone());
+        }
+        let expires = SystemTime::now() + limits::REQUEST_LIFE;
+        Some(self.enqueue(&mut state, owner, subagent, subject, expires)?.id.clone())
+    }
+
+    pub fn pending_count(&self) -> usize {
+        self.state().queue.iter().count()
+    }
+
+    /// Notes that `owner` has no agent left. Its file and connect requests stay for a while,
+    /// since people often answer after the run has ended.
+    pub fn forget(&self, owner: &Owner) {
+        let deadline = SystemTime::now() + limits::ORPHAN_LIFE;
+        if self.state().queue.orphan(owner, deadline) {
+            self.revise();
+        }
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0.state)
+    }
+
+    /// Folds a request into its twin, or adds it.
+    fn enqueue<'a>(
+        &self,
+        state: &'a mut State,
+        owner: Owner,
+        subagent: Option<String>,
+        subject: Subject,
+        expires: SystemTime,
+    ) -> Option<&'a mut queue::Request> {
+        if let Some(index) = state.queue.position(&owner, &subject) {
+            return Some(state.queue.fold(index, expires));
+        }
+        if !state.queue.has_room(&owner, &subject) {
+            return None;
+        }
+        let request = queue::Request::new(state.fresh_id()?, owner, subagent, subject, expires);
+        self.revise();
+        Some(state.queue.push(request))
+    }
+
+    fn revise(&self) {
+        self.0.revision.send_modify(|revision| *revision += 1);
+    }
+
+    /// Logs a fault, once, and shows it in listings.
+    fn report(&self, effect: &'static str, cause: impl std::fmt::Display) {
+        let problem = printable(&format!("{effect}: {cause}"));
+        if self.state().problems.insert(effect, problem.clone()).as_ref() != Some(&problem) {
+            tracing::error!("{problem}");
+        }
+    }
+
+    fn recovered(&self, effect: &'static str) {
+        self.state().problems.remove(effect);
+    }
+}
+
+/// Every change under these locks is a single step, so a panic leaves nothing half done.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `work`, which may hang. The runtime's own blocking pool would wait for it at shutdown.
+async fn on_thread<T: Send + 'static>(
+    name: &str,
+    work: impl FnOnce() -> T + Send + 'static,
+) -> std::io::Result<T> {
+    let (done, result) = oneshot::channel();
+    std::thread::Builder::new().name(name.into()).spawn(move || drop(done.send(work())))?;
+    result.await.map_err(|_| std::io::Error::other("its thread panicked"))
+}
+
+/// `N` unpredictable bytes, in hexadecimal.
+fn random_hex<const N: usize>() -> std::io::Result<String> {
+    // getrandom(2) never returns short for up to 256 bytes.
+    const { assert!(N <= 256) };
+    let mut bytes = [0; N];
+    rustix::io::retry_on_intr(|| {
+        rustix::rand::getrandom(&mut bytes[..], rustix::rand::GetRandomFlags::empty())
+    })?;
+    Ok(hex::encode(bytes))
+}

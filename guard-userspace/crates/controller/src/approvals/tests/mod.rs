@@ -1,0 +1,186 @@
+//! Tests of the ask tier that need no kernel support. Enforcement is tested in guests.
+
+mod browser;
+mod commands;
+mod page;
+mod queue;
+mod redact;
+mod store;
+mod telegram;
+mod telegram_server;
+mod web;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use guard_common::verdict::Op;
+use serde_json::{Value, json};
+use tempfile::TempDir;
+use tokio::runtime::Runtime;
+use tokio::task::JoinHandle;
+
+use guard_protocol::approvals::{Answer, Call, Config, Listing, Outcome};
+
+use super::{Approvals, Held, Owner, Subject, Views};
+
+const ALICE: u32 = 1000;
+const BOB: u32 = 1001;
+
+/// The queue with its state directory, and a stand-in for the controller's `applied` calls.
+struct Desk {
+    runtime: Runtime,
+    approvals: Approvals,
+    dir: TempDir,
+}
+
+impl Desk {
+    fn new() -> Self {
+        Self::with(quiet_config(), tempfile::tempdir().unwrap())
+    }
+
+    fn with(config: Config, dir: TempDir) -> Self {
+        let runtime = Runtime::new().unwrap();
+        let approvals = Approvals::open(dir.path(), config).unwrap();
+        let (kernel, mut changes) = (approvals.clone(), approvals.changes());
+        runtime.spawn(async move {
+            while changes.changed().await.is_ok() {
+                let version = *changes.borrow_and_update();
+                kernel.applied(version);
+            }
+        });
+        Self { runtime, approvals, dir }
+    }
+
+    fn restart(self) -> Self {
+        Self::with(quiet_config(), self.dir)
+    }
+
+    fn serve(&self, views: Views) {
+        let _entered = self.runtime.enter();
+        self.approvals.serve(views);
+    }
+
+    fn call<T: serde::de::DeserializeOwned>(&self, uid: u32, call: Call) -> anyhow::Result<T> {
+        Ok(serde_json::from_value(self.runtime.block_on(self.approvals.handle(uid, call))?)?)
+    }
+
+    fn list(&self, uid: u32) -> Listing {
+        self.call(uid, Call::List { reveal: false, after: None }).unwrap()
+    }
+
+    fn answer(&self, uid: u32, id: &str, answer: Answer) -> anyhow::Result<Outcome> {
+        self.call(uid, Call::Answer { id: id.into(), answer })
+    }
+
+    fn ask_to_read(&self, uid: u32, path: &str) -> String {
+        self.approvals.request(owner(uid), None, read(path)).unwrap()
+    }
+
+    /// Brings `process` to the queue as the controller would.
+    fn hold(&self, owner: Owner, process: &Process) -> Decision {
+        let (approvals, held) = (self.approvals.clone(), process.held());
+        let (sender, asked) = std::sync::mpsc::channel();
+        let allowed = self.runtime.spawn(async move {
+            approvals.decide(owner, None, held, move |id| sender.send(id.to_owned()).unwrap()).await
+        });
+        Decision { request: asked.recv().ok(), allowed }
+    }
+
+    fn allowed(&self, decision: Decision) -> bool {
+        self.runtime.block_on(decision.allowed).unwrap()
+    }
+
+    fn answer_log(&self) -> Vec<Value> {
+        let text = fs::read_to_string(self.dir.path().join("answers.jsonl")).unwrap_or_default();
+        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+}
+
+struct Decision {
+    /// `None` if nobody was asked.
+    request: Option<String>,
+    allowed: JoinHandle<bool>,
+}
+
+impl Decision {
+    fn id(&self) -> &str {
+        self.request.as_deref().expect("the command should have asked")
+    }
+}
+
+/// A real process that waits for its standard input.
+struct Process {
+    child: Child,
+    program: PathBuf,
+}
+
+impl Process {
+    fn spawn(command: &mut Command) -> Self {
+        let child = command.stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+        Self { child, program: fs::canonicalize(command.get_program()).unwrap() }
+    }
+
+    fn shell(dir: &Path, args: &[&str]) -> Self {
+        Self::spawn(Command::new("/bin/sh").args(args).current_dir(dir).env_clear())
+    }
+
+    /// A command with these further arguments.
+    fn with(args: &[&str]) -> Self {
+        Self::shell(Path::new("/"), &[&["-c", "read line"], args].concat())
+    }
+
+    fn held(&self) -> Held {
+        let gid = rustix::process::getegid().as_raw();
+        Held { pid: self.child.id(), program: self.program.clone(), gid }
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+    }
+}
+
+fn quiet_config() -> Config {
+    Config { web: None, timeout: Duration::from_secs(600), telegram: None }
+}
+
+fn no_views() -> Views {
+    let status = |_| json!({ "enforcing": true, "agents": [] });
+    Views { status: Arc::new(status), denials: Arc::new(|_| Vec::new()) }
+}
+
+fn owner(uid: u32) -> Owner {
+    Owner { uid, agent: "main".into(), workspace: Some("/home/dev/app".into()) }
+}
+
+/// The owner of the processes that tests start.
+fn me() -> Owner {
+    owner(rustix::process::geteuid().as_raw())
+}
+
+fn read(path: &str) -> Subject {
+    Subject::File { op: Op::Read, path: path.into() }
+}
+
+#[track_caller]
+fn eventually<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(found) = probe() {
+            return found;
+        }
+        assert!(start.elapsed() < Duration::from_secs(120), "gave up waiting for {what}");
+        std::thread::sleep(Duration::from_millis(25));
+    }
+}
+
+#[track_caller]
+fn assert_fails<T: std::fmt::Debug>(result: anyhow::Result<T>, message: &str) {
+    let error = format!("{:#}", result.unwrap_err());
+    assert!(error.contains(message), "{error}");
+}

@@ -1,0 +1,6 @@
+//! The two sockets: control.sock for people, agent.sock for guarded processes.
+
+mod connection;
+mod server;
+
+pub use self::server::{Door, Server};

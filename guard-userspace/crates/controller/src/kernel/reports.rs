@@ -1,0 +1,67 @@
+//! Reads the records of the ring buffer.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+
+use guard_common::report::{Reason, Report};
+use guard_common::verdict::{Op, Verdict};
+
+use guard_sys::mounts::export_path;
+
+/// A report with its payload taken apart.
+#[derive(Clone, Debug)]
+pub struct Decoded<'a> {
+    pub head: Report,
+    pub op: Op,
+    pub verdict: Verdict,
+    pub reason: Reason,
+    target: &'a [u8],
+    exe: &'a [u8],
+    pub text: &'a [u8],
+    /// Everything but the time: equal for a repeat.
+    pub identity: &'a [u8],
+}
+
+/// The path within a filesystem, from names that run upwards.
+fn path(names: &[u8]) -> PathBuf {
+    let mut path = PathBuf::from("/");
+    for name in names.split(|&byte| byte == 0).rev().filter(|name| !name.is_empty()) {
+        // Only an NFS export has a slash.
+        path.push(export_path(name).unwrap_or(OsStr::from_bytes(name).as_ref()));
+    }
+    path
+}
+
+impl<'a> Decoded<'a> {
+    pub fn new(record: &'a [u8]) -> Option<Self> {
+        let (head, payload) = record.split_first_chunk::<{ size_of::<Report>() }>()?;
+        // SAFETY: a report is integers without padding, and there are enough bytes.
+        let head = unsafe { head.as_ptr().cast::<Report>().read_unaligned() };
+        let [target_end, exe_end, end] =
+            [head.target_end, head.exe_end, head.text_end].map(|end| end as usize);
+        Some(Self {
+            head,
+            op: *Op::ALL.get(usize::from(head.op))?,
+            verdict: *Verdict::REPORTED.get(usize::from(head.verdict))?,
+            reason: *Reason::ALL.get(usize::from(head.reason))?,
+            target: payload.get(..target_end)?,
+            exe: payload.get(target_end..exe_end)?,
+            text: payload.get(exe_end..end)?,
+            identity: record.get(size_of::<u64>()..size_of::<Report>() + end)?,
+        })
+    }
+
+    pub fn has(&self, flag: u16) -> bool {
+        self.head.flags & flag != 0
+    }
+
+    /// The target's device and its path within that filesystem, if it is a file.
+    pub fn target(&self) -> Option<(u32, PathBuf)> {
+        (self.head.target_device != 0).then(|| (self.head.target_device, path(self.target)))
+    }
+
+    pub fn exe(&self) -> (u32, PathBuf) {
+        (self.head.exe_device, path(self.exe))
+    }
+}

@@ -1,0 +1,216 @@
+//! From the lists that match a key to its verdicts, for all layers at once.
+
+use guard_common::table::record;
+use guard_common::verdict::{FLOOR, Layers, Right, Ruling};
+
+use super::dfa::Dfa;
+use super::minimise;
+use super::numbering::Numbering;
+use crate::rules::{Key, Tier};
+use crate::stack::Stack;
+
+/// What the floor says about a path.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Mark {
+    Unwritable,
+    Unreadable,
+    /// An ancestor of a protected path.
+    Immovable,
+    Closed,
+    Open,
+    Quiet,
+    Runnable,
+    /// A name that may be another spelling of any other.
+    Ambiguous,
+}
+
+/// What it means when a list matches.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Meaning {
+    Rule { layer: usize, tier: Tier, key: Key },
+    Floor(Mark),
+    Grant(u32),
+}
+
+/// What sort of key a state is in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    Unknown,
+    File,
+    SealedFile,
+    /// An address or an abstract socket.
+    Peer,
+    /// The first word of a command.
+    Program,
+    PipedProgram,
+    Arguments,
+}
+
+impl Kind {
+    pub const ALL: [Self; 7] = [
+        Self::Unknown,
+        Self::File,
+        Self::SealedFile,
+        Self::Peer,
+        Self::Program,
+        Self::PipedProgram,
+        Self::Arguments,
+    ];
+}
+
+/// Layers, by tier and key.
+type Grid = [[Layers; Key::ALL.len()]; Tier::ALL.len()];
+
+/// All that matches one key.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Facts {
+    rules: Grid,
+    marks: u8,
+    grant: u32,
+}
+
+impl Facts {
+    pub fn note(&mut self, meaning: Meaning) {
+        match meaning {
+            Meaning::Rule { layer, tier, key } => {
+                self.rules[tier as usize][key as usize] |= 1 << layer
+            }
+            Meaning::Floor(mark) => self.marks |= 1 << mark as u8,
+            Meaning::Grant(number) => self.grant = self.grant.max(number),
+        }
+    }
+
+    pub fn union(mut self, other: Self) -> Self {
+        let pairs = self.rules.as_flattened_mut().iter_mut().zip(other.rules.as_flattened());
+        pairs.for_each(|(ours, theirs)| *ours |= theirs);
+        Self { marks: self.marks | other.marks, grant: self.grant.max(other.grant), ..self }
+    }
+
+    fn layers(&self, tier: Tier, keys: &[Key]) -> Layers {
+        keys.iter().fold(0, |layers, &key| layers | self.rules[tier as usize][key as usize])
+    }
+
+    fn has(&self, mark: Mark) -> bool {
+        self.marks >> mark as u8 & 1 == 1
+    }
+}
+
+/// A record of the table, but for its move class.
+#[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub struct Record {
+    /// By [`Right`].
+    pub rulings: [Ruling; Right::ALL.len()],
+    pub grant: u32,
+    pub flags: u64,
+}
+
+/// What a stack says apart from its patterns.
+pub struct Judge {
+    defaults: Grid,
+    grants_self: Layers,
+}
+
+impl Judge {
+    pub fn new(stack: &Stack) -> Self {
+        let mut judge = Self { defaults: Grid::default(), grants_self: 0 };
+        for (layer, policy) in stack.policies() {
+            for (key, &tier) in policy.defaults.iter().enumerate() {
+                judge.defaults[tier as usize][key] |= 1 << layer;
+            }
+            judge.grants_self |= Layers::from(policy.self_rule().is_some()) << layer;
+        }
+        judge
+    }
+
+    /// `facts` is `None` for a key that has no name.
+    pub fn record(&self, kind: Kind, facts: Option<&Facts>) -> Record {
+        let Some(facts) = facts else {
+            let flags = if kind == Kind::Unknown { record::UNKNOWN_FILESYSTEM } else { 0 };
+            return Record { rulings: [Ruling::FLOOR; Right::ALL.len()], grant: 0, flags };
+        };
+        let mut record = Record { grant: facts.grant, ..Record::default() };
+        match kind {
+            Kind::Peer => {
+                record.rulings[Right::Connect as usize] = self.ruling(Right::Connect, facts)
+            }
+            Kind::Program | Kind::PipedProgram | Kind::Arguments => {
+                let [settles, ask, deny] =
+                    Tier::ALL.map(|tier| facts.layers(tier, &[Key::Command]));
+                let settles = settles & !(ask | deny);
+                record.rulings[Right::Exec as usize] =
+                    Ruling { deny, ask: ask & !deny, soft: 0, settles };
+            }
+            Kind::Unknown | Kind::File | Kind::SealedFile => {
+                record.rulings = Right::ALL.map(|right| self.file_ruling(kind, right, facts));
+                record.flags = if facts.has(Mark::Quiet) { record::QUIET } else { 0 };
+            }
+        }
+        record
+    }
+
+    fn file_ruling(&self, kind: Kind, right: Right, facts: &Facts) -> Ruling {
+        let frozen = kind == Kind::SealedFile || facts.has(Mark::Unwritable);
+        let floored = match right {
+            Right::Connect if facts.has(Mark::Open) => return Ruling::default(),
+            Right::Connect => facts.has(Mark::Closed),
+            Right::Write => frozen,
+            Right::Delete => frozen || facts.has(Mark::Immovable),
+            Right::Read | Right::Exec | Right::Map => false,
+        };
+        let mut ruling = self.ruling(right, facts);
+        if floored || facts.has(Mark::Unreadable) || facts.has(Mark::Ambiguous) {
+            ruling.deny |= FLOOR;
+        }
+        ruling
+    }
+
+    fn ruling(&self, right: Right, facts: &Facts) -> Ruling {
+        use Key::{Connect, Delete, Exec, Read, Write};
+        let (key, granting, restricting): (_, &[_], &[_]) = match right {
+            Right::Read => (Read, &[Read, Write, Exec], &[Read]),
+            Right::Write => (Write, &[Write], &[Read, Write]),
+            Right::Delete => (Delete, &[Write, Delete], &[Read, Write, Delete]),
+            Right::Exec => (Exec, &[Exec], &[Read, Exec]),
+            Right::Connect => (Connect, &[Connect], &[Read, Connect]),
+            Right::Map => {
+                return Ruling {
+                    deny: facts.layers(Tier::Deny, &[Read, Exec]),
+                    ..Ruling::default()
+                };
+            }
+        };
+        let deny = facts.layers(Tier::Deny, restricting);
+        let ask = facts.layers(Tier::Ask, restricting) & !deny;
+        let runnable = matches!(right, Right::Read | Right::Exec) && facts.has(Mark::Runnable);
+        let allow = if runnable { Layers::MAX } else { facts.layers(Tier::Allow, granting) };
+        let unmatched = !(deny | ask | allow);
+        let [_, asks, denies] = self.defaults.map(|by_key| by_key[key as usize] & unmatched);
+        let (soft, settles) = match right {
+            Right::Exec => (asks, 0),
+            Right::Connect => (asks | denies, self.grants_self),
+            _ => (0, 0),
+        };
+        Ruling { deny: deny | denies, ask: ask | asks, soft, settles }
+    }
+}
+
+/// For each state of a minimal automaton, its class when only the enforcing layers are heard.
+pub fn move_classes(stack: &Stack, dfa: &Dfa, records: &[Record]) -> Vec<u32> {
+    let heard = |layers: Layers| layers & stack.enforcing;
+    let mut views = Numbering::default();
+    let view = |record: &Record| {
+        let rulings = record.rulings.map(|Ruling { deny, ask, soft, settles }| Ruling {
+            deny: heard(deny),
+            ask: heard(ask),
+            soft: heard(soft),
+            settles: heard(settles),
+        });
+        views.number((rulings, record.grant))
+    };
+    let numbers: Vec<u32> = records.iter().map(view).collect();
+    if views.values.len() == records.len() {
+        return (0..dfa.len() as u32).collect();
+    }
+    let outputs: Vec<u32> = dfa.outputs.iter().map(|&output| numbers[output as usize]).collect();
+    minimise::classes(dfa, &outputs)
+}

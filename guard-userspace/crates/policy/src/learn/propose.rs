@@ -1,0 +1,154 @@
+//! Turns what a policy refused by default into a policy that extends it.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+
+use guard_common::verdict::Verdict;
+
+use super::Error;
+use super::generalise::{self, HOME, Use, WORKSPACE};
+use super::history::{Attempt, History, Judge, is_own};
+use crate::{Context, Key, Parsed, Resolved, Target, escape_word, load_text};
+
+#[derive(Debug)]
+pub struct Proposal {
+    /// The policy file.
+    pub text: String,
+    /// What it leaves out on purpose: op, target and the reason.
+    pub withheld: BTreeSet<(Key, String, &'static str)>,
+}
+
+type Grants = BTreeMap<Key, BTreeSet<String>>;
+
+/// A policy that extends `base`, which it calls `base_spec`, and allows what `history` tried.
+pub fn propose(
+    base: &Parsed,
+    base_spec: &str,
+    history: &History,
+    fallback: &Context,
+) -> Result<Proposal, Error> {
+    // Paths of all users and workspaces are compared in one imaginary place.
+    let anywhere =
+        Context { home: HOME.into(), workspace: Some(WORKSPACE.into()), ..Context::default() };
+    let resolve = |text: &str| load_text("learn", text, Path::new(HOME))?.resolve(&anywhere);
+    let never = resolve(include_str!("never.toml"))?;
+    let secrets = resolve("version = 1\nextends = ['secrets']")?;
+
+    let mut judge = Judge::new(base, fallback);
+    let mut withheld = BTreeSet::new();
+    let (mut fences, mut look_ups) = (Vec::new(), BTreeSet::new());
+    let mut uses = BTreeMap::<Key, BTreeSet<Use>>::new();
+    let mut grants = Grants::new();
+    for attempt in history.attempts.keys() {
+        let decision = judge.decide(attempt)?;
+        if matches!(decision.verdict, None | Some(Verdict::Allow)) {
+            continue;
+        }
+        let target = portable(attempt, fallback)?;
+        let reason = if attempt.by_rule || decision.rule.is_some() {
+            Some("a rule denies it or asks")
+        } else {
+            let risky = never.decide(attempt.key.op(), &target).rule.is_some();
+            risky.then_some("it may be a secret or a way out of the guard")
+        };
+        match (reason, target) {
+            (Some(reason), target) => {
+                withheld.insert((attempt.key, attempt.target.clone(), reason));
+                // The proposal's own deny rules hold under a wider grant. The rest needs a fence.
+                let rule = decision.rule.or_else(|| secrets.decide(attempt.key.op(), &target).rule);
+                if let (None, Target::Path { names, .. }) = (rule, target) {
+                    fences.extend(names.into_iter().map(|path| (attempt.key, path)));
+                }
+            }
+            (None, Target::Path { names, directory }) => {
+                let found = names.into_iter().map(|path| Use { path, directory });
+                uses.entry(attempt.key).or_default().extend(found);
+            }
+            (None, _) if attempt.look_up().is_some() => look_ups.extend(attempt.look_up()),
+            (None, target) => grants.entry(attempt.key).or_default().extend(peer_pattern(&target)),
+        }
+    }
+
+    // A look-up has no port. Where no connection followed, the port is a guess.
+    let mut guesses = String::new();
+    for (name, port) in look_ups {
+        let (peers, start) = (grants.entry(Key::Connect).or_default(), format!("{name}:"));
+        if !peers.range(start.clone()..).next().is_some_and(|peer| peer.starts_with(&start)) {
+            peers.insert(format!("{name}:{port}"));
+            guesses += &format!("# {name} was only looked up, so its port is a guess.\n");
+        }
+    }
+
+    // Wider rights first, since they bring the narrower ones with them.
+    for key in [Key::Write, Key::Exec, Key::Delete, Key::Read] {
+        let so_far = resolve(&render(&[], &grants))?;
+        let is_missing = |used: &&Use| !allows(&so_far, key, used);
+        let missing: Vec<&Use> = uses.get(&key).into_iter().flatten().filter(is_missing).collect();
+        let is_granted_too = |fenced: Key| {
+            fenced == key
+                || fenced == Key::Read && key != Key::Delete
+                || (fenced, key) == (Key::Delete, Key::Write)
+        };
+        let fences: Vec<_> = fences
+            .iter()
+            .filter(|(fenced, _)| is_granted_too(*fenced))
+            .map(|(_, path)| &**path)
+            .collect();
+        grants.insert(key, generalise::patterns(key, &missing, &fences));
+    }
+    let extends: &[&str] =
+        if base.extends_preset("secrets") { &[base_spec] } else { &[base_spec, "secrets"] };
+    Ok(Proposal { text: render(extends, &grants) + &guesses, withheld })
+}
+
+fn allows(policy: &Resolved, key: Key, used: &Use) -> bool {
+    let target = Target::Path { names: vec![used.path.clone()], directory: used.directory };
+    policy.decide(key.op(), &target).verdict == Some(Verdict::Allow)
+}
+
+/// The attempt's target, moved from its own home or workspace to the imaginary one.
+fn portable(attempt: &Attempt, fallback: &Context) -> Result<Target, Error> {
+    let (home, workspace) = attempt.places(fallback);
+    // A workspace that holds the home directory must not hide the secrets in it.
+    let workspace = workspace.filter(|workspace| !home.starts_with(workspace));
+    let places = [(workspace, WORKSPACE), (home.parent().is_some().then_some(home), HOME)];
+    let rebase = |path: &PathBuf| {
+        let within = places.iter().find_map(|(real, imaginary)| {
+            Some(Path::new(imaginary).join(path.strip_prefix(real.as_ref()?).ok()?))
+        });
+        within.as_ref().unwrap_or(path).components().collect()
+    };
+    let mut target = attempt.parsed_target()?;
+    if let Target::Path { names, .. } | Target::Socket { names } = &mut target {
+        *names = names.iter().map(rebase).collect();
+    }
+    Ok(target)
+}
+
+fn peer_pattern(target: &Target) -> Option<String> {
+    match target {
+        _ if is_own(target) => Some("self".into()),
+        Target::Address(peer) => {
+            Some(SocketAddr::new(peer.ip().to_canonical(), peer.port()).to_string())
+        }
+        Target::Host { name, port } => Some(format!("{name}:{port}")),
+        Target::Abstract(name) => Some(format!("unix:@{}", escape_word(name))),
+        Target::Socket { names } => Some(format!("unix:{}", generalise::spell(names.first()?))),
+        Target::Path { .. } | Target::Command { .. } => None,
+    }
+}
+
+fn render(extends: &[&str], grants: &Grants) -> String {
+    let mut text = format!(
+        "# Proposed by `agent-guard learn`. It allows what the agent tried, wanted or not: read it first.\n\
+         version = 1\nextends = {}\nmode = \"enforce\"\n\n[allow]\n",
+        toml::Value::from(extends.to_vec())
+    );
+    for (key, patterns) in grants.iter().filter(|(_, patterns)| !patterns.is_empty()) {
+        let lines =
+            patterns.iter().map(|pattern| format!("    {},\n", toml::Value::from(&**pattern)));
+        text += &format!("{} = [\n{}]\n", key.name(), lines.collect::<String>());
+    }
+    text
+}

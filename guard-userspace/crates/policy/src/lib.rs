@@ -1,0 +1,53 @@
+//! Policy text to rules to table. Nothing here touches the kernel.
+//!
+//! | stage | type | depends on |
+//! |---|---|---|
+//! | [`load`] | [`Parsed`] | the policy's files |
+//! | [`Parsed::resolve`] | [`Resolved`] | the user, the workspace and the symlinks of the moment |
+//! | [`compile`] | the table's cells | a [`Stack`] of layers and the mounts; it does no I/O |
+//!
+//! [`Resolved::decide`] gives the same verdicts as the table by plain matching, and names the rule.
+#![forbid(unsafe_code)]
+
+mod compile;
+mod context;
+mod decide;
+mod digest;
+mod document;
+mod error;
+mod filesystem;
+pub mod learn;
+pub mod limits;
+mod listing;
+mod load;
+mod pattern;
+mod presets;
+mod recent;
+mod resolve;
+mod rules;
+mod source;
+mod spelling;
+mod stack;
+mod symlinks;
+mod target;
+#[cfg(test)]
+mod tests;
+pub mod text;
+mod warnings;
+
+pub use compile::compile;
+pub use context::Context;
+pub use decide::{Decision, HostRule};
+pub use digest::digest;
+pub use error::Error;
+pub use filesystem::{Filesystem, Mount, locate};
+pub use listing::ListedRule;
+pub use load::{Parsed, is_name, load, load_text};
+pub use pattern::{escape_path, escape_word, normalise_host};
+pub use presets::{preset_for_command, preset_names, preset_text};
+pub use recent::Recent;
+pub use rules::{Key, Resolved, RuleRef, Tier};
+pub use stack::{Explanation, Floor, Grant, GrantTarget, LayerDecision, Stack};
+pub use symlinks::real_path;
+pub use target::Target;
+pub use warnings::Warning;

@@ -1,0 +1,112 @@
+//! Patterns for commands and abstract sockets, in which `*` is any run of characters.
+
+use std::fmt;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use super::pieces::{self, Piece};
+use super::{Matcher, Variables};
+use crate::error::Error;
+
+const SPECIAL: &str = "*{},~|&! ";
+
+/// It is stored as its text, so reading one back checks it.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+pub struct Words(Vec<Piece>);
+
+/// The command pattern that stands for the one word `word` and has no wildcard.
+pub fn escape_word(word: impl AsRef<[u8]>) -> String {
+    pieces::escape(word.as_ref(), SPECIAL)
+}
+
+/// `None` if the pattern has a variable that has no value.
+pub(super) fn parse_command(
+    text: &str,
+    variables: Variables<'_>,
+) -> Result<Option<Matcher>, Error> {
+    let after_pipe = text.trim_start().strip_prefix("| ");
+    let text = after_pipe.unwrap_or(text);
+    if let Some(operator) = text.split(' ').find(|word| ["|", "||", "&&"].contains(word)) {
+        let error = Error::new(format!("a command rule sees one program, so never `{operator}`"));
+        return Err(error.help("write a rule for each program; `| sh` is sh reading from a pipe"));
+    }
+    let Some(words) = Words::parse(text, variables)? else { return Ok(None) };
+    let program = words.0.split(|piece| *piece == Piece::Gap).next().unwrap_or_default();
+    if program.is_empty() {
+        return Err(Error::new("the command has no program"));
+    }
+    if program.contains(&Piece::Byte(b'/')) {
+        let error = Error::new("a command starts with the program's base name, not its path");
+        return Err(error.help("leave the directory out, or use an `exec` rule"));
+    }
+    Ok(Some(Matcher::Command { words, piped: after_pipe.is_some() }))
+}
+
+impl Words {
+    pub(super) fn parse(text: &str, variables: Variables<'_>) -> Result<Option<Self>, Error> {
+        let mut pieces = Vec::with_capacity(text.len());
+        let literal =
+            |path: &Path| Vec::from(path.as_os_str().as_bytes()).into_iter().map(Piece::Byte);
+        let mut chars = text.chars();
+        while let Some(c) = chars.next() {
+            let starts_word = matches!(pieces.last(), None | Some(Piece::Gap));
+            let rest = chars.as_str();
+            match c {
+                ' ' | '\t' if starts_word => {}
+                ' ' | '\t' => pieces.push(Piece::Gap),
+                '*' if pieces.last() == Some(&Piece::Star) => {}
+                '*' => pieces.push(Piece::Star),
+                '\\' => pieces.push(Piece::Byte(pieces::unescape(&mut chars)?)),
+                '~' if starts_word && (rest.is_empty() || rest.starts_with(['/', ' '])) => {
+                    pieces.extend(literal(variables.home()?));
+                }
+                '$' if rest.starts_with('{') => {
+                    let (Some(value), rest) = variables.take(&rest[1..])? else { return Ok(None) };
+                    pieces.extend(literal(value));
+                    chars = rest.chars();
+                }
+                _ => pieces::push_char(&mut pieces, c),
+            }
+        }
+        pieces.pop_if(|piece| *piece == Piece::Gap);
+        Ok(Some(Self(pieces)))
+    }
+
+    pub fn pieces(&self) -> &[Piece] {
+        &self.0
+    }
+
+    /// The pattern without its trailing ` *`, which also matches no further argument.
+    pub fn without_tail(&self) -> Option<&[Piece]> {
+        self.0.strip_suffix(&[Piece::Gap, Piece::Star])
+    }
+
+    /// Whether it matches `text`, in which a NUL comes before each argument.
+    pub fn matches(&self, text: &[u8]) -> bool {
+        pieces::matches(&self.0, text)
+            || self.without_tail().is_some_and(|head| pieces::matches(head, text))
+    }
+}
+
+impl fmt::Display for Words {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&pieces::spell(&self.0, SPECIAL))
+    }
+}
+
+impl From<Words> for String {
+    fn from(words: Words) -> Self {
+        words.to_string()
+    }
+}
+
+impl TryFrom<String> for Words {
+    type Error = Error;
+
+    fn try_from(text: String) -> Result<Self, Error> {
+        Self::parse(&text, Variables::Forbidden)?.ok_or_else(|| Error::new("a variable is left"))
+    }
+}

@@ -1,0 +1,245 @@
+//! A resolved policy: plain rules, with no variable, brace or symlink left in them.
+
+use std::collections::BTreeMap;
+use std::hash::{Hash, Hasher};
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use guard_common::limits::MAX_SUBAGENT_DEPTH;
+use guard_common::verdict::{Op, Verdict};
+use serde::{Deserialize, Serialize, Serializer};
+
+use super::digest::{Json, Memo, digest};
+use super::error::Error;
+use super::limits::{MAX_FILES, MAX_NAME_BYTES, MAX_PATTERN_BYTES};
+use super::pattern::Matcher;
+use super::resolve::Allowance;
+use crate::text::printable;
+
+/// The rule behind a verdict.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct RuleRef {
+    /// `allow`, `ask` or `deny`.
+    pub tier: String,
+    pub pattern: String,
+    pub file: String,
+    pub line: u32,
+}
+
+/// A table of rules, or a default. The order is that of strictness.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tier {
+    Allow,
+    Ask,
+    Deny,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Allow, Self::Ask, Self::Deny];
+
+    pub const fn verdict(self) -> Verdict {
+        match self {
+            Self::Allow => Verdict::Allow,
+            Self::Ask => Verdict::Ask,
+            Self::Deny => Verdict::Deny,
+        }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.verdict().name()
+    }
+}
+
+/// What a list of rules is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Key {
+    Read,
+    Write,
+    Delete,
+    Exec,
+    Connect,
+    Command,
+}
+
+impl Key {
+    pub const ALL: [Self; 6] =
+        [Self::Read, Self::Write, Self::Delete, Self::Exec, Self::Connect, Self::Command];
+    pub const WITH_DEFAULT: [Self; 5] =
+        [Self::Read, Self::Write, Self::Delete, Self::Exec, Self::Connect];
+
+    pub const fn op(self) -> Op {
+        match self {
+            Self::Read => Op::Read,
+            Self::Write => Op::Write,
+            Self::Delete => Op::Delete,
+            Self::Exec => Op::Exec,
+            Self::Connect => Op::Connect,
+            Self::Command => Op::Command,
+        }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.op().name()
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|key| key.name() == name)
+    }
+}
+
+/// A policy for one user and workspace. It may come from an untrusted client: see
+/// [`Resolved::validate`].
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Resolved {
+    pub(super) name: String,
+    pub(super) hash: String,
+    pub(super) files: Vec<PathBuf>,
+    pub(super) audit: bool,
+    /// By [`Key`].
+    pub(super) defaults: [Tier; Key::WITH_DEFAULT.len()],
+    pub(super) lists: Vec<List>,
+    pub(super) subagents: BTreeMap<String, Resolved>,
+    #[serde(skip)]
+    pub(super) digest: Memo<[u8; 32]>,
+    #[serde(skip)]
+    pub(super) json: Json,
+}
+
+impl Hash for Resolved {
+    fn hash<H: Hasher>(&self, hasher: &mut H) {
+        let Self { name, hash, files, audit, defaults, lists, subagents, digest: memo, json: _ } =
+            self;
+        let whole = (name, hash, files, audit, defaults, lists, subagents);
+        hasher.write(memo.0.get_or_init(|| digest(&whole)));
+    }
+}
+
+/// One list of one file: the reach of a `!` pattern.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct List {
+    pub tier: Tier,
+    pub key: Key,
+    pub file: String,
+    pub rules: Vec<Arc<Rule>>,
+    pub exceptions: Vec<Arc<Rule>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub(super) struct Rule {
+    /// As written.
+    pub pattern: String,
+    pub line: u32,
+    /// All that it stands for.
+    pub any: Vec<Matcher>,
+    /// A symlink that it didn't follow, because the agent could have made it.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unfollowed: Option<String>,
+}
+
+impl List {
+    pub fn cite(&self, rule: &Rule) -> RuleRef {
+        RuleRef {
+            tier: self.tier.name().to_owned(),
+            pattern: rule.pattern.clone(),
+            file: self.file.clone(),
+            line: rule.line,
+        }
+    }
+
+    pub fn matchers(&self) -> impl Iterator<Item = &Matcher> {
+        self.rules.iter().flat_map(|rule| &rule.any)
+    }
+}
+
+impl Resolved {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    pub fn hash(&self) -> &str {
+        &self.hash
+    }
+
+    /// The real paths of the files used, those of subagent types included.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Whether the policy says `mode = "audit"`.
+    pub fn audits(&self) -> bool {
+        self.audit
+    }
+
+    /// The policy that this one gives to subagents of type `kind`.
+    pub fn subagent(&self, kind: &str) -> Option<&Resolved> {
+        self.subagents.get(kind)
+    }
+
+    /// The verdict where no rule matches. Commands have none.
+    pub fn default_for(&self, key: Key) -> Option<Tier> {
+        self.defaults.get(key as usize).copied()
+    }
+
+    /// Whether the guard must answer the scope's DNS for this policy to hold.
+    pub fn has_host_rules(&self) -> bool {
+        self.lists.iter().flat_map(List::matchers).any(Matcher::needs_resolver)
+    }
+
+    /// Whether any rule or default asks.
+    pub fn asks(&self) -> bool {
+        self.defaults.contains(&Tier::Ask)
+            || self.lists.iter().any(|list| list.tier == Tier::Ask && !list.rules.is_empty())
+    }
+
+    /// The rule `self`, if the policy has it.
+    pub fn self_rule(&self) -> Option<RuleRef> {
+        self.lists.iter().find_map(|list| {
+            let rule = list.rules.iter().find(|rule| rule.any.contains(&Matcher::Own))?;
+            Some(list.cite(rule))
+        })
+    }
+
+    /// Serialises it as JSON. A policy that is used more than once keeps the text.
+    pub fn serialize_again<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        self.json.serialize(self, serializer)
+    }
+
+    /// Checks what [`Parsed::resolve`](super::Parsed::resolve) guarantees but a client could forge.
+    pub fn validate(&self) -> Result<(), Error> {
+        self.validate_within(0, &mut Allowance::default())
+    }
+
+    fn validate_within(&self, depth: usize, allowance: &mut Allowance) -> Result<(), Error> {
+        let require = |holds: bool, what: &str| match holds {
+            true => Ok(()),
+            false => Err(Error::new(format!("the resolved policy is malformed: bad {what}"))),
+        };
+        let is_short = |text: &str| (1..=MAX_NAME_BYTES).contains(&text.len());
+        let fits = |length: usize| length <= MAX_PATTERN_BYTES;
+        require(depth <= MAX_SUBAGENT_DEPTH, "nesting of subagents")?;
+        require(is_short(&self.name) && printable(&self.name) == self.name, "name")?;
+        require(is_short(&self.hash) && self.hash.bytes().all(|c| c.is_ascii_hexdigit()), "hash")?;
+        require(self.files.len() <= MAX_FILES, "number of files")?;
+        let is_path = |file: &PathBuf| file.is_absolute() && fits(file.as_os_str().len());
+        require(self.files.iter().all(is_path), "file")?;
+        require(self.lists.len() <= MAX_FILES * Tier::ALL.len() * Key::ALL.len(), "list count")?;
+        for list in &self.lists {
+            require(fits(list.file.len()), "file")?;
+            for (rules, except) in [(&list.rules, false), (&list.exceptions, true)] {
+                for rule in rules {
+                    let belongs = |matcher: &Matcher| matcher.fits(list.tier, list.key, except);
+                    require(fits(rule.pattern.len()) && rule.any.iter().all(belongs), "rule")?;
+                    allowance.spend(&rule.any)?;
+                }
+            }
+        }
+        require(self.subagents.len() <= MAX_FILES, "number of subagent types")?;
+        for (kind, policy) in &self.subagents {
+            require(is_short(kind), "subagent type")?;
+            policy.validate_within(depth + 1, allowance)?;
+        }
+        Ok(())
+    }
+}

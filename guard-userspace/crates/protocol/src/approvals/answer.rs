@@ -1,0 +1,72 @@
+//! What a person may ask and answer.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::listing::Summary;
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case", deny_unknown_fields)]
+pub enum Call {
+    /// Gives a [`Listing`](super::Listing).
+    List {
+        /// Include the secrets of pending commands.
+        reveal: bool,
+        /// Wait, for at most [`LONG_POLL`](super::limits::LONG_POLL), until the listing's revision is no longer this one.
+        after: Option<u64>,
+    },
+    /// Gives an [`Outcome`](super::Outcome).
+    Answer { id: String, answer: Answer },
+    /// Gives a link that opens the web page as the caller.
+    Web,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Answer {
+    /// Allow, and remember until revoked.
+    Allow,
+    /// Allow one held process, or one operation.
+    Once,
+    /// Allow, and remember for this many seconds.
+    For(u64),
+    Deny,
+    /// Take an approval back.
+    Revoke,
+}
+
+impl Answer {
+    /// As the log of answers has it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Allow | Self::For(_) => "allow",
+            Self::Once => "once",
+            Self::Deny => "deny",
+            Self::Revoke => "revoke",
+        }
+    }
+
+    /// What became of the request, for people.
+    pub fn describe(self) -> String {
+        match self {
+            Self::Allow => "allowed and remembered".into(),
+            Self::Once => "allowed once".into(),
+            Self::For(seconds) => {
+                format!("allowed for {}", humantime::format_duration(Duration::from_secs(seconds)))
+            }
+            Self::Deny => "denied".into(),
+            Self::Revoke => "revoked".into(),
+        }
+    }
+}
+
+/// An answer that took effect.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Outcome {
+    #[serde(flatten)]
+    pub summary: Summary,
+    pub expires: Option<String>,
+    /// Whether the kernel had the change before this was returned.
+    pub applied: bool,
+}

@@ -1,0 +1,94 @@
+//! The public event format. Fields may be added, never changed.
+
+use guard_common::verdict::{Op, Verdict};
+use serde::{Deserialize, Serialize};
+
+use guard_policy::RuleRef;
+use guard_policy::text::printable;
+
+/// One denial, or a run of equal ones. See docs/events.md.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Event {
+    pub version: u32,
+    /// RFC 3339, in UTC, with milliseconds.
+    pub time: String,
+    pub host: String,
+    pub agent: String,
+    /// `None` for the agent itself; a `/` path when nested.
+    pub subagent: Option<String>,
+    /// `deny`, `would_deny` or `ask`.
+    pub verdict: String,
+    /// A policy key, or `floor`.
+    pub op: String,
+    /// A path (a directory's ends in `/`), `ADDRESS:PORT`, `HOST:PORT`, `unix:…` or a command.
+    pub target: String,
+    pub pid: u32,
+    pub uid: u32,
+    pub exe: String,
+    pub policy: String,
+    pub policy_hash: String,
+    /// `None` for a default or the floor.
+    pub rule: Option<RuleRef>,
+    pub count: u64,
+    /// Why, where no rule or default is the cause.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub reason: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub workspace: Option<String>,
+    /// The home directory of the agent's user.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub home: Option<String>,
+    /// For `ask`, the id to give to `approvals allow`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request: Option<String>,
+}
+
+impl Event {
+    pub const VERSION: u32 = 1;
+
+    /// An event of this host at this moment, with nothing else filled in.
+    pub fn now(op: Op, verdict: Verdict) -> Self {
+        Self {
+            version: Self::VERSION,
+            time: super::timestamp(std::time::SystemTime::now()),
+            host: rustix::system::uname().nodename().to_string_lossy().into_owned(),
+            verdict: verdict.name().to_owned(),
+            op: op.name().to_owned(),
+            count: 1,
+            ..Self::default()
+        }
+    }
+
+    /// `agent`, or `agent/subagent`.
+    pub fn actor(&self) -> String {
+        match &self.subagent {
+            Some(subagent) => format!("{}/{subagent}", self.agent),
+            None => self.agent.clone(),
+        }
+    }
+
+    /// The rule, default or floor item that caused the verdict, in words.
+    pub fn cause(&self) -> String {
+        match (&self.rule, &self.reason) {
+            (Some(RuleRef { tier, pattern, file, line }), reason) => {
+                let also = reason.as_ref().map(|reason| format!("; {reason}")).unwrap_or_default();
+                format!("{tier} \"{pattern}\" at {file}:{line}{also}")
+            }
+            (None, Some(reason)) => reason.clone(),
+            (None, None) => format!("no rule of {} allows it", self.policy),
+        }
+    }
+
+    /// One line that is safe to show on a terminal.
+    pub fn describe(&self) -> String {
+        let Self { verdict, op, target, .. } = self;
+        let mut line = format!("{verdict} {op} {target} [{}] ({})", self.actor(), self.cause());
+        if self.count > 1 {
+            line += &format!(" x{}", self.count);
+        }
+        if let Some(request) = &self.request {
+            line += &format!("; to allow it: agent-guard approvals allow {request}");
+        }
+        printable(&line)
+    }
+}

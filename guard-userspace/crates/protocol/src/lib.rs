@@ -1,0 +1,33 @@
+//! What agent-guard's processes say to each other and to people: requests, events and settings,
+//! and the client of the controller's sockets.
+#![forbid(unsafe_code)]
+
+pub mod approvals;
+mod client;
+pub mod config;
+pub mod events;
+#[cfg(test)]
+#[path = "../../seeded.rs"]
+mod fuzz;
+pub mod paths;
+pub mod requests;
+
+use guard_policy::{Filesystem, Stack};
+
+pub use self::client::{Client, Refused};
+use self::events::Event;
+use self::requests::{AgentRequest, Request};
+
+/// Inside a guard: the recent denials of the caller's scope and those below it, oldest first.
+pub fn own_denials() -> anyhow::Result<Vec<Event>> {
+    Client::connect_as_agent()?.call(&AgentRequest::Denials)
+}
+
+/// What a running agent's table was compiled from.
+pub fn agent_stack(id: &str) -> anyhow::Result<(Stack, Vec<Filesystem>)> {
+    Client::connect()?.call(&Request::Stack { id: id.to_owned() })
+}
+
+pub fn approvals(call: approvals::Call) -> anyhow::Result<serde_json::Value> {
+    Client::connect()?.call(&Request::Approvals(call))
+}

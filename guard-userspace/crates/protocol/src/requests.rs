@@ -1,0 +1,230 @@
+//! What clients and the controller say to each other: one JSON value a line. It is private to one
+//! build; programs use the command line's `--json`.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use crate::approvals;
+use crate::events::Event;
+use guard_policy::{Context, Resolved};
+
+/// The longest request. It fits the largest policy.
+pub const MAX_REQUEST_BYTES: usize = 16 << 20;
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum PolicyChoice {
+    /// A preset, or a file in the controller's own policy directory.
+    Named(String),
+    /// A file that the client has read. The controller opens no path that a client names.
+    Given(Arc<Resolved>),
+}
+
+/// What `run` and `attach` have in common.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewAgent {
+    pub id: String,
+    pub policy: PolicyChoice,
+    /// The policy's file, which `reload` reads again if root gave it and owns it.
+    pub file: Option<PathBuf>,
+    pub context: Context,
+    /// Only root may name another.
+    pub user: Option<u32>,
+    pub audit: bool,
+    /// The client's own program, which the agent may run.
+    pub program: Option<PathBuf>,
+    /// The client's events file, which the agent may not write.
+    pub events: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewSubagent {
+    pub id: String,
+    pub kind: Option<String>,
+    pub policy: Option<PolicyChoice>,
+    pub audit: bool,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Filter {
+    pub agent: Option<String>,
+    /// A time as events have it.
+    pub since: Option<String>,
+}
+
+impl Filter {
+    pub fn matches(&self, event: &Event) -> bool {
+        self.agent.as_ref().is_none_or(|agent| *agent == event.agent)
+            && self.since.as_ref().is_none_or(|since| event.time >= *since)
+    }
+}
+
+/// On control.sock.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Guards a child of the caller. The answer is its serial, and then its events follow.
+    Run {
+        agent: NewAgent,
+        child: u32,
+    },
+    /// Follows a run again after the controller was restarted.
+    Resume {
+        serial: u32,
+    },
+    /// Ends a run's events with [`Reply::End`].
+    Finish,
+    Attach {
+        agent: NewAgent,
+        cgroup: PathBuf,
+    },
+    Detach {
+        id: String,
+    },
+    Status,
+    Events {
+        filter: Filter,
+        follow: bool,
+    },
+    Stack {
+        id: String,
+    },
+    Reload,
+    Kill {
+        id: String,
+    },
+    Override {
+        id: String,
+        time: Duration,
+        reason: String,
+    },
+    Unload {
+        force: bool,
+    },
+    /// Provokes a real denial. The answer says which optimisations are in use.
+    Prove,
+    /// Asks a controller that `run` started to make way for the daemon.
+    Yield,
+    Approvals(approvals::Call),
+}
+
+/// On agent.sock.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum AgentRequest {
+    /// Moves the caller into a subagent. The answer is the subagent's path.
+    Subagent(NewSubagent),
+    /// What the caller's policies were resolved for.
+    Context,
+    Denials,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done(serde_json::Value),
+    Failed(String),
+    Event(Arc<Event>),
+    /// Something that the person should hear, such as events having been left out.
+    Notice(String),
+    /// `denials` is how many the kernel counted for the run. `last` says that a controller which
+    /// `run` started has no agent left, and is about to exit.
+    End {
+        denials: u64,
+        last: bool,
+    },
+}
+
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Status {
+    pub enforcing: bool,
+    pub agents: Vec<AgentStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct AgentStatus {
+    pub id: String,
+    pub user: String,
+    pub uid: u32,
+    pub workspace: Option<PathBuf>,
+    pub policy: String,
+    pub policy_hash: String,
+    /// `enforce`, `audit` or `override`.
+    pub mode: String,
+    pub override_seconds: Option<u64>,
+    pub cgroup: PathBuf,
+    /// Those of subagents included.
+    pub processes: usize,
+    pub denials: u64,
+    pub subagents: Vec<SubagentStatus>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct SubagentStatus {
+    pub id: String,
+    #[serde(rename = "type")]
+    pub kind: Option<String>,
+    /// `None` if it adds no policy to its parent's.
+    pub policy: Option<String>,
+    pub processes: usize,
+    pub subagents: Vec<SubagentStatus>,
+}
+
+/// Ids become directory names and metric labels.
+pub fn check_id(id: &str) -> anyhow::Result<()> {
+    anyhow::ensure!(
+        (1..=128).contains(&id.len()) && id.chars().all(is_id_char),
+        "{:?} can't be an id: use 1 to 128 letters, digits or characters of . _ - @ : +",
+        id.chars().take(140).collect::<String>()
+    );
+    Ok(())
+}
+
+pub fn is_id_char(c: char) -> bool {
+    c.is_alphanumeric() || "._-@:+".contains(c)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use guard_policy::{Stack, compile, load_text};
+
+    fn sample() -> Vec<u8> {
+        let text = "version = 1\n[allow]\nread = [\"/a/**/[b-d]*\", \"!/a/c\"]\n\
+            connect = [\"10.0.0.0/8:443\", \"*.example.com:*\"]\n[deny]\ncommand = [\"rm *\"]";
+        let context = Context { home: "/home/dev".into(), ..Context::default() };
+        let policy = load_text("p", text, "/none".as_ref()).unwrap().resolve(&context).unwrap();
+        let policy = Some(PolicyChoice::Given(policy.into()));
+        let subagent = NewSubagent { id: "lint".into(), kind: None, policy, audit: false };
+        serde_json::to_vec(&AgentRequest::Subagent(subagent)).unwrap()
+    }
+
+    #[test]
+    fn ids_cannot_name_other_directories_or_carry_escapes() {
+        assert!(check_id("gateway@dev-1.é").is_ok());
+        for bad in ["", "a/b", "a b", "a\n", "\x1b[2J", &"x".repeat(129)] {
+            assert!(check_id(bad).is_err(), "{bad:?}");
+        }
+    }
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+
+        #[test]
+        fn fuzz_a_forged_request_is_refused_or_compiles(line in crate::fuzz::damaged(sample())) {
+            prop_assert!(serde_json::from_slice::<Request>(&line).is_err());
+            if let Ok(AgentRequest::Subagent(subagent)) = serde_json::from_slice(&line)
+                && let Some(PolicyChoice::Given(policy)) = subagent.policy
+            {
+                let valid = policy.validate().is_ok();
+                let table = compile(&Stack::of(Arc::unwrap_or_clone(policy)), &[]);
+                prop_assert_eq!(table.is_ok(), valid);
+            }
+        }
+    }
+}

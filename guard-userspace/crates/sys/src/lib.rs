@@ -1,0 +1,10 @@
+//! The parts of Linux that agent-guard asks about: cgroups, processes, users and mounts.
+
+pub mod cgroup;
+#[cfg(test)]
+#[path = "../../seeded.rs"]
+mod fuzz;
+pub mod memory;
+pub mod mounts;
+pub mod process;
+pub mod users;
