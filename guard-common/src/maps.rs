@@ -1,7 +1,7 @@
 //! Keys and values of the pinned maps. None has padding, so each can be hashed as it lies.
 
 use crate::limits::{INDEX_BUCKETS, MAX_SUBAGENT_DEPTH};
-use crate::verdict::{Layers, Op, Verdict};
+use crate::verdict::{Layers, Op, Ruling, Verdict};
 
 /// The maps that outlive the controller, by their names in the eBPF object.
 pub const PINNED: [&str; 15] = [
@@ -244,6 +244,18 @@ pub struct Admission {
     pub deny: Layers,
     /// Layers that ask about every address, by a rule like `*:443`, and have had their answer.
     pub approved: Layers,
+}
+
+impl Admission {
+    /// The ruling on the address, given `by_address`, that of the rules by address alone.
+    pub const fn apply(&self, by_address: Ruling) -> Ruling {
+        let ruling = by_address.settled_by(self.allow);
+        Ruling {
+            ask: ruling.ask & !self.approved | self.ask,
+            deny: ruling.deny | self.deny,
+            ..ruling
+        }
+    }
 }
 
 /// A value of `REDIRECTS`, under the cookie of a socket whose DNS went to the controller.

@@ -136,6 +136,12 @@ impl Ruling {
         Self { deny: self.deny & !lifted, ask: self.ask & !lifted, ..self }
     }
 
+    /// Withdraws the questions that a person's approval answers.
+    #[must_use]
+    pub const fn approved(self) -> Self {
+        Self { ask: self.ask & !APPROVABLE, ..self }
+    }
+
     /// The layers that don't allow.
     pub const fn objectors(self) -> Layers {
         self.deny | self.ask
@@ -154,6 +160,9 @@ impl Ruling {
         }
     }
 }
+
+/// The layers whose questions a person may answer.
+pub const APPROVABLE: Layers = !(FLOOR | CEILING);
 
 /// Adds the floor to the enforcing policy layers: it holds unless all of them are in audit mode.
 pub const fn with_floor(enforcing: Layers) -> Layers {

@@ -3,17 +3,14 @@
 //! The command line, the policy format, events and metrics are the stable interface.
 
 pub mod cli;
+mod embedded;
+mod roles;
 
-pub use guard_controller::dns;
 pub use guard_harness as harness;
 pub use guard_policy as policy;
 pub use guard_policy::learn;
 
-/// The ask tier.
-pub mod approvals {
-    pub use guard_controller::approvals::*;
-    pub use guard_protocol::approvals::*;
-}
+pub use self::embedded::{approvals, dns};
 
 /// Events: their format, their log and their way to readers.
 pub mod events {

@@ -84,8 +84,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         None => User::with_uid(rustix::process::getuid().as_raw())?,
     };
     let workspace = args.workspace.or_else(|| as_default_workspace(target.directory?, &user.home));
-    let mut agent = new_agent(args.agent, &args.policy, &user.home, workspace.as_deref())?;
-    (agent.user, agent.audit) = (Some(user.uid), args.audit);
+    let mut agent =
+        new_agent(args.agent, &args.policy, Some(&user), &user.home, workspace.as_deref())?;
+    agent.audit = args.audit;
     let (mut client, _controller) = connect_or_start()?;
     let notices: Vec<String> = client.call(&Request::Attach { agent, cgroup: target.cgroup })?;
     notices.iter().for_each(|notice| guard_policy::text::warn(notice));

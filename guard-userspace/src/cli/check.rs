@@ -4,20 +4,28 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
 
-use anyhow::Result;
+use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 
+use super::machine::{Machine, settings};
+use super::options::print;
+use guard_controller::library::{Library, typical_context};
 use guard_policy::learn::{Comparison, History, compare};
 use guard_policy::text::printable;
-use guard_policy::{self as policy, Context, Filesystem, Key, Mount, Resolved, Stack, Warning};
+use guard_policy::{self as policy, Context, Key, Parsed, Resolved, Warning};
 use guard_protocol::config::Config;
 use guard_protocol::events::RuleRef;
+use guard_protocol::paths::CONFIG;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
     /// Names or files
-    #[arg(value_name = "POLICY", required = true)]
+    #[arg(value_name = "POLICY", required_unless_present = "config")]
     policies: Vec<String>,
+    /// Check the daemon's configuration, ceiling and policies, without a daemon
+    /// [default: /etc/agent-guard/config.toml]
+    #[arg(long, value_name = "FILE", num_args = 0..=1, exclusive = true)]
+    config: Option<Option<PathBuf>>,
     /// What ${workspace} stands for [default: the current directory]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
@@ -44,15 +52,22 @@ struct Report {
 }
 
 pub fn run(args: Args) -> Result<ExitCode> {
+    if let Some(file) = args.config {
+        return check_config(file.as_deref());
+    }
     let context = Context::of_caller(args.workspace.as_deref())?;
-    let policy_dir = args.policy_dir.unwrap_or_else(|| settings().policy_dir);
+    let mut config = settings();
+    // The ceiling's name is still looked up where the daemon does that.
+    let ceiling = config.ceiling().and_then(|spec| policy::load(spec, &config.policy_dir).ok());
+    config.policy_dir = args.policy_dir.unwrap_or(config.policy_dir);
+    let machine = Machine::new(config, None, ceiling)?;
     let history = super::learn::read_history(&args.against, None)?;
     let history = (!args.against.is_empty()).then_some(&history);
     let mut out = io::BufWriter::new(io::stdout().lock());
     let mut listing = Vec::new();
     let mut status = ExitCode::SUCCESS;
     for spec in &args.policies {
-        let report = examine(spec, &policy_dir, &context, history);
+        let report = examine(spec, &machine, &context, history);
         if report.is_err() {
             status = ExitCode::FAILURE;
         }
@@ -71,33 +86,39 @@ pub fn run(args: Args) -> Result<ExitCode> {
     Ok(status)
 }
 
-/// The daemon's settings. A fault in them doesn't keep anybody from looking at a policy.
-pub(super) fn settings() -> Config {
-    Config::load(None).unwrap_or_else(|error| {
-        eprintln!("warning: using the default settings: {}", printable(&format!("{error:#}")));
-        Config::default()
-    })
+/// Finds all that a start or a `reload` would refuse.
+fn check_config(file: Option<&Path>) -> Result<ExitCode> {
+    let config = Config::load(file)?;
+    let (library, errors) = Library::load(&config, None)?;
+    let mut errors: Vec<anyhow::Error> = errors.into_iter().map(Into::into).collect();
+    let (files, ceiling, context) =
+        (library.files(), library.ceiling.as_deref(), typical_context());
+    let machine = Machine::new(config, file, ceiling.cloned())?;
+    for parsed in files.values().map(|it| &**it).chain(ceiling) {
+        let compiled =
+            machine.resolve(parsed, &context).and_then(|it| machine.compile(&it, &context));
+        errors.extend(compiled.with_context(|| format!("in {}", parsed.name())).err());
+    }
+    library.warnings().iter().for_each(|warning| eprintln!("warning: {}", printable(warning)));
+    errors.iter().for_each(|error| eprintln!("error: {error:#}"));
+    if !errors.is_empty() {
+        return Ok(ExitCode::FAILURE);
+    }
+    let (file, ceiling) =
+        (file.unwrap_or(CONFIG.as_ref()).display(), ceiling.map_or("none", Parsed::name));
+    print(printable(&format!("{file}: ok (policies: {}, ceiling: {ceiling})", files.len())))?;
+    Ok(ExitCode::SUCCESS)
 }
 
 fn examine(
     spec: &str,
-    policy_dir: &Path,
+    machine: &Machine,
     context: &Context,
     history: Option<&History>,
 ) -> Result<Report> {
-    let parsed = policy::load(spec, policy_dir)?;
-    let policy = parsed.resolve(context)?;
-    // One plain filesystem, so that the result doesn't depend on this machine's mounts.
-    let mounts = vec![Mount { root: "/".into(), point: "/".into() }];
-    let key = guard_common::table::fs_key::FIRST_DYNAMIC;
-    let root = [Filesystem { key, kind: "ext4".into(), mounts }];
-    let stack = Stack::of(policy.clone());
-    let table_bytes = size_of_val(&policy::compile(&stack, &root)?[..]);
-    for (_, subagent) in policy.subagents() {
-        let mut nested = stack.clone();
-        nested.layers.push(subagent.clone().into());
-        policy::compile(&nested, &root)?;
-    }
+    let parsed = policy::load(spec, &machine.config.policy_dir)?;
+    let policy = machine.resolve(&parsed, context)?;
+    let table_bytes = machine.compile(&policy, context)?;
     let comparison = history.map(|history| compare(&parsed, history, context)).transpose()?;
     Ok(Report { warnings: policy.warnings(context), policy, table_bytes, comparison })
 }

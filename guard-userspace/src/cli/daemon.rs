@@ -5,7 +5,7 @@ use std::process::ExitCode;
 
 use tracing::Level;
 
-use guard_controller::controller::Options;
+use guard_controller::Options;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {

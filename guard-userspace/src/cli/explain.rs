@@ -8,17 +8,16 @@ use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, ensure};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
-use guard_common::table::fs_key::{FIRST_DYNAMIC, FOLDS_CASE};
 use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Verdict};
 use serde_json::{Value, json};
 
-use super::check::{cite, settings};
+use super::check::cite;
+use super::machine::{own_filesystems, settings};
 use guard_controller::kernel::Survey;
 use guard_policy::text::printable;
 use guard_policy::{
     self as policy, Context, Explanation, Filesystem, Key, LayerDecision, Stack, Target,
 };
-use guard_sys::mounts::{Namespace, View};
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -75,21 +74,6 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
     }
     Ok(status)
-}
-
-/// The mounts that an agent started here would have.
-fn own_filesystems() -> Result<Vec<Filesystem>> {
-    const MAY_FOLD_CASE: [&str; 5] = ["bcachefs", "ext4", "f2fs", "overlay", "tmpfs"];
-    let (mut namespace, _) = Namespace::open(std::process::id()).context("opening mountinfo")?;
-    namespace.refresh(|device| Ok((device.saturating_add(FIRST_DYNAMIC), false)))?;
-    let mut filesystems = View::of([&namespace]).filesystems;
-    // Only the loaded guard knows which of these have directories that can ignore case.
-    for filesystem in filesystems.iter_mut().filter(|it| MAY_FOLD_CASE.contains(&&*it.kind)) {
-        if Survey::of(&filesystem.mounts[0].point).is_some_and(|survey| survey.folds_case) {
-            filesystem.key |= FOLDS_CASE;
-        }
-    }
-    Ok(filesystems)
 }
 
 struct Question<'a> {

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
-use super::check::settings;
+use super::machine::settings;
 use guard_policy::learn::{History, propose};
 use guard_policy::text::printable;
 use guard_policy::{self as policy, Context};

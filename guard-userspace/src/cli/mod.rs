@@ -13,12 +13,14 @@ mod generate;
 mod hook;
 mod import;
 mod learn;
+mod machine;
 mod operate;
 mod options;
 mod run;
 mod shims;
 mod status;
 
+use std::ffi::OsString;
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
@@ -101,7 +103,17 @@ struct Run {
 
 pub fn main() -> ExitCode {
     let words = || std::env::args_os().skip(1);
-    let (command, failure) = if words().next().is_some_and(|word| word == "run") {
+    let fail = |error: anyhow::Error, status| {
+        guard_policy::text::warn(&format!("{error:#}"));
+        status
+    };
+    let first = words().next().unwrap_or_default();
+    if first == "internal" {
+        let role =
+            crate::roles::run(&Vec::from_iter(words().skip(1).flat_map(OsString::into_string)));
+        return role.map_or_else(|error| fail(error, ExitCode::FAILURE), |()| ExitCode::SUCCESS);
+    }
+    let (command, failure) = if first == "run" {
         // Every other status of `run` is its command's.
         match Run::try_parse_from(words()) {
             Ok(Run { args }) => (Command::Run(args), run::FAILED.into()),
@@ -113,8 +125,5 @@ pub fn main() -> ExitCode {
     } else {
         (Cli::parse().command, ExitCode::FAILURE)
     };
-    command.run().unwrap_or_else(|error| {
-        guard_policy::text::warn(&format!("{error:#}"));
-        failure
-    })
+    command.run().unwrap_or_else(|error| fail(error, failure))
 }

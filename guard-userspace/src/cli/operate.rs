@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde::de::DeserializeOwned;
 
 use super::options::{is_root, print};
-use guard_controller::controller::offline;
+use guard_controller::offline;
 use guard_policy::text::{printable, warn};
-use guard_protocol::requests::Request;
+use guard_protocol::requests::{Reloaded, Request};
 use guard_protocol::{Client, Refused};
 
 #[derive(Debug, clap::Subcommand)]
@@ -72,7 +72,18 @@ pub fn run(command: Command) -> anyhow::Result<ExitCode> {
             format!("detached {}", agents(Client::connect()?.call(&Request::Detach { id })?))
         }
         Command::Reload => {
-            format!("reloaded for {}", agents(Client::connect()?.call(&Request::Reload)?))
+            let Reloaded { agents: count, frozen, warnings } =
+                Client::connect()?.call(&Request::Reload)?;
+            warnings.iter().for_each(|warning| warn(warning));
+            for (id, cause) in &frozen {
+                warn(&format!("agent {id} is frozen until its table can be built: {cause}"));
+            }
+            let rest = if frozen.is_empty() {
+                String::new()
+            } else {
+                format!("; {} frozen", frozen.len())
+            };
+            format!("reloaded for {}{rest}", agents(count - frozen.len()))
         }
         Command::Kill { id } => {
             let request = Request::Kill { id: id.clone() };

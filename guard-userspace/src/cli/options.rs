@@ -8,7 +8,7 @@ use anyhow::{Context as _, ensure};
 use guard_policy::{self as policy, Context};
 use guard_protocol::config::Config;
 use guard_protocol::requests::{NewAgent, PolicyChoice, check_id};
-use guard_sys::users::User;
+use guard_sys::users::{User, become_user};
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
@@ -20,36 +20,63 @@ pub fn named_user(name: &str) -> anyhow::Result<User> {
     User::named(name)
 }
 
-/// A name is the controller's to look up. A file is read here, with the caller's own rights.
+/// The daemon's settings. Inside a guard they may be unreadable.
+fn settings() -> Config {
+    Config::load(None).unwrap_or_default()
+}
+
+/// A name is the controller's to look up. A file is read here, with the caller's own rights, and its
+/// symlinks are followed as `user` if the agent is to be another than the caller.
 pub fn choose_policy(
     spec: &str,
+    user: Option<&User>,
     context: impl FnOnce() -> anyhow::Result<Context>,
 ) -> anyhow::Result<PolicyChoice> {
     if policy::is_name(spec) {
         return Ok(PolicyChoice::Named(spec.to_owned()));
     }
-    // Inside a guard the configuration may be unreadable.
-    let policy_dir = Config::load(None).unwrap_or_default().policy_dir;
-    Ok(PolicyChoice::Given(policy::load(spec, &policy_dir)?.resolve(&context()?)?.into()))
+    let (settings, context) = (settings(), context()?);
+    let parsed = policy::load(spec, &settings.policy_dir)?;
+    let other = user.filter(|user| is_root() && user.uid != 0);
+    let identity =
+        other.map(|user| user.groups().map(|groups| (user.uid, user.gid, groups))).transpose()?;
+    let resolve = move || {
+        // FUSE answers only to the real ids. They change for this thread alone, which then ends.
+        identity.map(|(uid, gid, groups)| become_user(uid, gid, &groups)).transpose()?;
+        anyhow::Ok(parsed.resolve(&context)?)
+    };
+    Ok(PolicyChoice::Given(policy::within(settings.shares.resolve_time, resolve)??.into()))
 }
 
 /// The parts of a request that `run` and `attach` fill in alike.
 pub fn new_agent(
     id: String,
     policy: &str,
+    user: Option<&User>,
     home: &Path,
     workspace: Option<&Path>,
 ) -> anyhow::Result<NewAgent> {
     check_id(&id)?;
-    let context = Context::discover(home, workspace)?;
+    let (home, workspace) = (home.to_owned(), workspace.map(Path::to_owned));
+    let discover = move || Context::discover(&home, workspace.as_deref());
+    let context = policy::within(settings().shares.resolve_time, discover)??;
     if let Some(warning) = context.warning() {
         guard_policy::text::warn(&warning);
     }
     // The real path, since the agent may be able to change a symlink on the way to it.
     let file = Path::new(policy).canonicalize().ok().filter(|_| !policy::is_name(policy));
-    let policy = choose_policy(policy, || Ok(context.clone()))?;
+    let policy = choose_policy(policy, user, || Ok(context.clone()))?;
     let program = std::env::current_exe().ok();
-    Ok(NewAgent { id, policy, file, context, user: None, audit: false, program, events: None })
+    Ok(NewAgent {
+        id,
+        policy,
+        file,
+        context,
+        user: user.map(|user| user.uid),
+        audit: false,
+        program,
+        events: None,
+    })
 }
 
 /// `dir`, unless granting it would grant a whole home or the machine.

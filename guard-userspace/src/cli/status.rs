@@ -3,7 +3,7 @@
 use std::process::ExitCode;
 
 use super::options::print;
-use guard_policy::text::printable;
+use guard_policy::text::{printable, warn};
 use guard_protocol::Client;
 use guard_protocol::requests::{Request, Status, SubagentStatus};
 
@@ -42,7 +42,7 @@ fn table(status: Status) -> String {
             agent.id,
             agent.user,
             agent.policy,
-            agent.mode + &left,
+            if agent.frozen.is_some() { "frozen".to_owned() } else { agent.mode + &left },
             processes,
             denials,
             workspace,
@@ -67,6 +67,14 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
     print(if status.enforcing { "enforcing" } else { "NOT ENFORCING: see `agent-guard doctor`" })?;
+    let frozen = status
+        .agents
+        .iter()
+        .filter_map(|it| Some((it.id.clone(), it.frozen.clone()?)))
+        .collect::<Vec<_>>();
     print(if status.agents.is_empty() { "no agents".to_owned() } else { table(status) })?;
+    for (id, cause) in frozen {
+        warn(&format!("agent {id} is frozen until its table can be built: {cause}"));
+    }
     Ok(ExitCode::SUCCESS)
 }

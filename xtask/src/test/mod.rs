@@ -108,9 +108,9 @@ fn unit_tests(args: &Args) -> Result<Tally> {
 fn guest_tests(args: &Args) -> Result<Tally> {
     let native = &crate::build::binaries("dev", Arch::Amd64, BINARIES)?;
     let matrix = args.matrix();
-    let whole = matrix.iter().filter(|(_, extent)| *extent == Extent::Whole);
-    let mut jobs: Vec<_> = whole.map(|&(kernel, _)| (kernel, shipped::job(args, kernel))).collect();
+    let mut jobs = Vec::new();
     for &(kernel, extent) in &matrix {
+        jobs.extend((extent == Extent::Whole).then(|| (kernel, shipped::job(args, kernel))));
         jobs.extend(suite::jobs(args, native, kernel, extent).map(|job| (kernel, job)));
     }
 

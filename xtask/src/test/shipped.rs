@@ -10,9 +10,12 @@ use crate::payload::Payload;
 use crate::vm::Vm;
 use crate::{host, released};
 
-/// They run in this order. The first installs the package, and the last removes it.
+/// It installs the package, over a release that loads only on the older kernels.
+const UPGRADE: &str = "the_released_builds_agents_survive_the_upgrade";
+
+/// They run in this order. The last removes the package.
 const CHECKS: [&str; 10] = [
-    "the_released_builds_agents_survive_the_upgrade",
+    UPGRADE,
     "installing_starts_the_service",
     "the_unit_is_hardened",
     "a_login_is_guarded",
@@ -27,8 +30,13 @@ const CHECKS: [&str; 10] = [
 pub fn job(args: &Args, kernel: Kernel) -> Job<'_> {
     Box::new(move || {
         let wanted = CHECKS.into_iter().filter(|name| args.matches(&format!("shipped::{name}")));
-        let checks: Vec<_> = wanted.collect();
-        if checks.is_empty() { Ok(Tally::default()) } else { run(kernel, &checks) }
+        let (checks, ignored): (Vec<_>, Vec<_>) =
+            wanted.partition(|&name| name != UPGRADE || kernel.is_6_1());
+        ignored
+            .iter()
+            .for_each(|name| println!("[{kernel} shipped] test shipped::{name} ... ignored"));
+        let tally = if checks.is_empty() { Tally::default() } else { run(kernel, &checks)? };
+        Ok(Tally { ignored: ignored.len(), ..tally })
     })
 }
 
@@ -49,7 +57,9 @@ fn run(kernel: Kernel, checks: &[&str]) -> Result<Tally> {
     let deploy = host::root().join("deploy/test");
     let mut payload = Payload::empty()?;
     payload.copy(packages.path(), "share")?;
-    payload.copy(&released::package()?, "share/released.deb")?;
+    if checks.contains(&UPGRADE) {
+        payload.copy(&released::package()?, "share/released.deb")?;
+    }
     payload.copy(&deploy.join("guest"), "share/checks")?;
     payload.copy(&deploy.join("fleet.toml"), "share/fleet.toml")?;
 

@@ -50,15 +50,11 @@ fn count(proc: &Path, is_guarded: impl Fn(u32) -> bool) -> Vec<(&'static str, u6
 
 /// The agent that the process at `dir` is, if it is one and still alive.
 fn identify(dir: &Path) -> Option<Agent> {
-    let stat = fs::read(dir.join("stat")).ok()?;
-    let stat = String::from_utf8_lossy(&stat);
-    // The name may hold parentheses and spaces itself.
-    let (name, rest) = stat.split_once('(')?.1.rsplit_once(')')?;
-    let mut fields = rest.split_ascii_whitespace();
-    if matches!(fields.next()?, "Z" | "X") {
+    let stat: procfs_core::process::Stat = guard_sys::process::parse_proc(dir.join("stat")).ok()?;
+    if matches!(stat.state, 'Z' | 'X') {
         return None;
     }
-    let parent = fields.next()?.parse().ok()?;
+    let (name, parent) = (stat.comm.as_str(), stat.ppid as u32);
     // Reading a command line waits for the process's memory, so only runtimes are asked for one.
     let program = if RUNTIMES.contains(&name) { by_script(dir) } else { by_name(name) }?;
     Some(Agent { program, parent })
@@ -106,7 +102,7 @@ mod tests {
         for (stat, command) in processes {
             let dir = proc.path().join(stat.split(' ').next().unwrap());
             fs::create_dir(&dir).unwrap();
-            fs::write(dir.join("stat"), stat).unwrap();
+            fs::write(dir.join("stat"), format!("{stat}{}", " 0".repeat(48))).unwrap();
             fs::write(dir.join("cmdline"), command.replace(' ', "\0")).unwrap();
         }
         let counts = count(proc.path(), |pid| pid >= 1000);

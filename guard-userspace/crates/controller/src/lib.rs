@@ -1,16 +1,41 @@
 //! The part of agent-guard that runs as root: programs and maps, scopes, tables, approvals and the
-//! log.
+//! log. It speaks no HTTP, TLS or DNS, compiles nothing, and follows no user's path on its event loop.
+//!
+//! Each module uses only those in the rows below its own.
+//!
+//! | modules | job |
+//! |---|---|
+//! | `daemon`, `control` | the process, and its two sockets |
+//! | `controller` | each operation, from the parts below |
+//! | `offline`, `reports` | emergency commands; from the kernel's reports to events |
+//! | `scopes` | agents and subagents, their layers and their records on disk |
+//! | `tables`, `supervisor` | compiled policies in the kernel; the services' processes |
+//! | `workers`, `mounts`, `library`, `approvals`, `names`, `events` | one kind of state each |
+//! | `kernel`, `shares`, `coverage`, `helper`, `sync`, `readiness` | BPF, limits and plumbing |
 
 pub mod approvals;
 mod control;
-pub mod controller;
+mod controller;
 mod coverage;
 pub mod daemon;
-pub mod dns;
 pub mod events;
 #[cfg(test)]
 #[path = "../../seeded.rs"]
 mod fuzz;
+mod helper;
 pub mod kernel;
-mod metrics;
+pub mod library;
+mod mounts;
+pub mod names;
+pub mod offline;
 mod readiness;
+mod reports;
+mod scopes;
+mod shares;
+mod supervisor;
+mod sync;
+mod tables;
+mod workers;
+
+pub use self::controller::Options;
+pub use self::scopes::stack::{first_stack, floor};

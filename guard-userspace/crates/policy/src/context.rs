@@ -8,6 +8,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::deadline::looking_at;
 use super::error::Error;
 
 /// The most that is read of one of git's small files.
@@ -33,10 +34,12 @@ impl Context {
             let message = format!("the home directory `{}` is not absolute", home.display());
             return Err(Error::new(message));
         }
+        looking_at(home);
         // A service account's home need not exist.
         let home = fs::canonicalize(home).unwrap_or_else(|_| home.to_owned());
         let mut context = Self { home, ..Self::default() };
         let Some(given) = workspace else { return Ok(context) };
+        looking_at(given);
         let unusable = |why: String| Error::new(format!("workspace {}: {why}", given.display()));
         let workspace = fs::canonicalize(given).map_err(|error| unusable(error.to_string()))?;
         if !workspace.is_dir() {

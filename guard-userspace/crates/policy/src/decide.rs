@@ -29,7 +29,7 @@ pub struct HostRule {
 }
 
 /// One name of a target, in the form that patterns match.
-enum Subject<'a> {
+enum TargetName<'a> {
     Path(Vec<&'a [u8]>, bool, Spelling),
     Abstract(&'a [u8]),
     Address(SocketAddr),
@@ -38,24 +38,24 @@ enum Subject<'a> {
 }
 
 impl Target {
-    fn subjects(&self, spelling: Spelling) -> Vec<Subject<'_>> {
+    fn target_names(&self, spelling: Spelling) -> Vec<TargetName<'_>> {
         match self {
             Self::Path { names, directory } => names
                 .iter()
-                .map(|name| Subject::Path(names_of(name), *directory, spelling))
+                .map(|name| TargetName::Path(names_of(name), *directory, spelling))
                 .collect(),
             Self::Socket { names } => {
-                names.iter().map(|name| Subject::Path(names_of(name), false, spelling)).collect()
+                names.iter().map(|name| TargetName::Path(names_of(name), false, spelling)).collect()
             }
-            Self::Abstract(name) => vec![Subject::Abstract(name)],
-            Self::Address(address) => vec![Subject::Address(*address)],
-            Self::Host { name, port } => vec![Subject::Host(comparable(name), *port)],
+            Self::Abstract(name) => vec![TargetName::Abstract(name)],
+            Self::Address(address) => vec![TargetName::Address(*address)],
+            Self::Host { name, port } => vec![TargetName::Host(comparable(name), *port)],
             Self::Command { names, args, piped } => {
                 let line = |name: &Vec<u8>| {
                     let mut line =
                         name.rsplit(|&byte| byte == b'/').next().unwrap_or(name).to_vec();
                     args.iter().for_each(|arg| line.extend(std::iter::once(&0).chain(arg)));
-                    Subject::Command(line, *piped)
+                    TargetName::Command(line, *piped)
                 };
                 names.iter().map(line).collect()
             }
@@ -69,18 +69,18 @@ fn comparable(name: &str) -> String {
 }
 
 impl Rule {
-    fn covers(&self, subject: &Subject<'_>, grants: bool, restricts: bool) -> bool {
-        self.any.iter().any(|matcher| match (matcher, subject) {
-            (Matcher::Path(glob), Subject::Path(path, directory, spelling)) => {
+    fn covers(&self, target: &TargetName<'_>, grants: bool, restricts: bool) -> bool {
+        self.any.iter().any(|matcher| match (matcher, target) {
+            (Matcher::Path(glob), TargetName::Path(path, directory, spelling)) => {
                 glob.may_reach(path)
                     && spelling.apply(glob, restricts).matches(path, *directory, grants)
             }
-            (Matcher::Abstract(words), Subject::Abstract(name)) => words.matches(name),
-            (Matcher::Address(range), Subject::Address(address)) => range.contains(*address),
-            (Matcher::Host(hosts), Subject::Host(name, port)) => {
+            (Matcher::Abstract(words), TargetName::Abstract(name)) => words.matches(name),
+            (Matcher::Address(range), TargetName::Address(address)) => range.contains(*address),
+            (Matcher::Host(hosts), TargetName::Host(name, port)) => {
                 hosts.covers(name) && hosts.ports.contains(*port)
             }
-            (Matcher::Command { words, piped: needs_pipe }, Subject::Command(line, piped)) => {
+            (Matcher::Command { words, piped: needs_pipe }, TargetName::Command(line, piped)) => {
                 (*piped || !needs_pipe) && words.matches(line)
             }
             _ => false,
@@ -96,10 +96,10 @@ impl Rule {
 }
 
 impl List {
-    fn find(&self, subject: &Subject<'_>) -> Option<&Rule> {
+    fn find(&self, target: &TargetName<'_>) -> Option<&Rule> {
         let allows = self.tier == Tier::Allow;
-        let rule = self.rules.iter().find(|rule| rule.covers(subject, allows, !allows))?;
-        (!self.exceptions.iter().any(|it| it.covers(subject, false, allows))).then_some(rule)
+        let rule = self.rules.iter().find(|rule| rule.covers(target, allows, !allows))?;
+        (!self.exceptions.iter().any(|it| it.covers(target, false, allows))).then_some(rule)
     }
 }
 
@@ -135,12 +135,12 @@ impl Resolved {
             _ => Key::ALL.into_iter().find(|key| key.op() == op),
         };
         let Some(key) = key else { return Decision { verdict: Some(Verdict::Deny), rule: None } };
-        let subjects = target.subjects(Spelling::of(filesystem));
+        let target_names = target.target_names(Spelling::of(filesystem));
         for tier in [Tier::Deny, Tier::Ask, Tier::Allow] {
             for &source in sources(tier, key) {
                 for list in self.lists.iter().filter(|list| list.tier == tier && list.key == source)
                 {
-                    if let Some(rule) = subjects.iter().find_map(|subject| list.find(subject)) {
+                    if let Some(rule) = target_names.iter().find_map(|target| list.find(target)) {
                         return Decision {
                             verdict: Some(tier.verdict()),
                             rule: Some(list.cite(rule)),

@@ -59,6 +59,11 @@ pub(super) struct Json {
 }
 
 impl Json {
+    pub fn keep(&self, owner: &impl Serialize) {
+        let _ = self.used.0.set(());
+        self.text.0.get_or_init(|| to_raw_value(owner).ok());
+    }
+
     pub fn serialize<S: Serializer>(
         &self,
         owner: &impl Serialize,

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 
@@ -13,24 +14,26 @@ use super::source::Source;
 type Value<'a> = Spanned<DeValue<'a>>;
 
 /// A string of the file, and where it stands.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Text {
     pub value: String,
     pub span: Range<usize>,
 }
 
 /// What a file may set, or leave to the files that it extends.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Settings {
     pub audit: Option<bool>,
     /// By [`Key`].
     pub defaults: [Option<Tier>; Key::WITH_DEFAULT.len()],
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Document {
     pub extends: Vec<Text>,
     pub settings: Settings,
+    /// Where a ceiling lets agents work.
+    pub workspaces: Option<Vec<Text>>,
     pub lists: Vec<(Tier, Key, Vec<Text>)>,
     /// The policy of each subagent type.
     pub subagents: Vec<(String, Text)>,
@@ -58,8 +61,17 @@ struct Reader<'a>(&'a Source);
 
 impl Reader<'_> {
     fn document(&self, table: &DeTable<'_>) -> Result<Document, Error> {
-        const KEYS: [&str; 8] =
-            ["version", "extends", "mode", "allow", "ask", "deny", "default", "subagents"];
+        const KEYS: [&str; 9] = [
+            "version",
+            "extends",
+            "mode",
+            "allow",
+            "ask",
+            "deny",
+            "default",
+            "subagents",
+            "workspaces",
+        ];
         // A later version may have other keys, so its number is the better complaint.
         let version = table.iter().find(|(key, _)| key.get_ref() == "version");
         if let Some((_, version)) = version {
@@ -70,6 +82,7 @@ impl Reader<'_> {
             match key.get_ref().as_ref() {
                 "version" => {}
                 "extends" => document.extends = self.strings("extends", value)?,
+                "workspaces" => document.workspaces = Some(self.strings("workspaces", value)?),
                 "mode" => {
                     let mode = self.choice("mode", value, &["enforce", "audit"])?;
                     document.settings.audit = Some(mode == 1);
@@ -151,7 +164,7 @@ impl Reader<'_> {
         };
         let error = if table.is_none() && Key::from_name(key).is_some() {
             error.help("put it under [allow], [ask] or [deny]")
-        } else if ["version", "extends", "mode"].contains(&key) {
+        } else if ["version", "extends", "mode", "workspaces"].contains(&key) {
             error.help("move it above the first [table]")
         } else {
             error.choose_from(key, keys)

@@ -9,8 +9,10 @@
 //! [`Resolved::decide`] gives the same verdicts as the table by plain matching, and names the rule.
 #![forbid(unsafe_code)]
 
+mod ceiling;
 mod compile;
 mod context;
+mod deadline;
 mod decide;
 mod digest;
 mod document;
@@ -37,6 +39,7 @@ mod warnings;
 
 pub use compile::compile;
 pub use context::Context;
+pub use deadline::within;
 pub use decide::{Decision, HostRule};
 pub use digest::digest;
 pub use error::Error;

@@ -6,8 +6,10 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
+use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::ceiling::check_workspaces;
 use super::document::{Document, Settings, Text};
 use super::error::Error;
 use super::limits::{MAX_FILES, MAX_NAME_BYTES};
@@ -17,7 +19,7 @@ use super::resolve::{Allowance, expand};
 use super::source::Source;
 
 /// A policy with all that it extends, free of syntax errors, and the same for every user.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Parsed {
     name: String,
     hash: String,
@@ -28,7 +30,7 @@ pub struct Parsed {
     pub(super) subagents: BTreeMap<String, Parsed>,
 }
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Unit {
     pub source: Source,
     pub document: Document,
@@ -50,7 +52,7 @@ impl Parsed {
     }
 
     /// Whether both were read from the same text, under the same names.
-    pub(super) fn is_same(&self, other: &Self) -> bool {
+    pub fn is_same(&self, other: &Self) -> bool {
         let mut units = self.units.iter().zip(&other.units);
         let mut types = self.subagents.values().zip(other.subagents.values());
         (&self.name, &self.hash, &self.files) == (&other.name, &other.hash, &other.files)
@@ -239,6 +241,7 @@ impl<'a> Loader<'a> {
         }
         let unit = Arc::new(Unit { document: Document::parse(&source)?, source });
         expand(&unit, Variables::Placeholders, &mut self.allowance)?;
+        check_workspaces(&unit)?;
         self.units.insert(unit.source.label.clone(), unit.clone());
         Ok(unit)
     }

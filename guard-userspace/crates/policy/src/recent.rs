@@ -19,13 +19,15 @@ struct Resolution {
     policy: Arc<Resolved>,
 }
 
-/// Most rules are the same in every workspace, so each is kept in memory once.
-fn share_rules(policy: &mut Resolved, kin: &Resolved) {
-    for (list, kin) in policy.lists.iter_mut().zip(&kin.lists) {
-        let rules = list.rules.iter_mut().chain(&mut list.exceptions);
-        for (rule, kin) in rules.zip(kin.rules.iter().chain(&kin.exceptions)) {
-            if rule == kin {
-                *rule = kin.clone();
+impl Resolved {
+    /// Most rules are the same in every workspace. This keeps those that `kin` has in memory once.
+    pub fn share_rules(&mut self, kin: &Self) {
+        for (list, kin) in self.lists.iter_mut().zip(&kin.lists) {
+            let rules = list.rules.iter_mut().chain(&mut list.exceptions);
+            for (rule, kin) in rules.zip(kin.rules.iter().chain(&kin.exceptions)) {
+                if rule == kin {
+                    *rule = kin.clone();
+                }
             }
         }
     }
@@ -48,7 +50,7 @@ impl Recent {
                 let mut symlinks = Symlinks::default();
                 let mut policy = parsed.resolve_through(context, &mut symlinks)?;
                 if let Some(kin) = self.0.iter().find(|it| it.parsed.is_same(parsed)) {
-                    share_rules(&mut policy, &kin.policy);
+                    policy.share_rules(&kin.policy);
                 }
                 let policy = policy.into();
                 Resolution { parsed: parsed.clone(), context: context.clone(), symlinks, policy }

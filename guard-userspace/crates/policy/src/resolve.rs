@@ -124,7 +124,7 @@ impl Parsed {
             digest: Memo::default(),
             json: Json::default(),
         };
-        follow_symlinks(&mut policy, symlinks);
+        follow_symlinks(&mut policy, symlinks)?;
         for (kind, parsed) in &self.subagents {
             let resolved = parsed.resolve_with(context, symlinks, allowance)?;
             policy.subagents.insert(kind.clone(), resolved);
@@ -137,7 +137,8 @@ impl Parsed {
 ///
 /// A rule that widens access must not follow a link that the agent could have planted in an earlier
 /// run. Where the agent can write depends on links too, so that is judged with all of them followed.
-fn follow_symlinks(policy: &mut Resolved, symlinks: &mut Symlinks) {
+/// A rule that narrows access must not miss a link, so a path that can't be looked at is an error.
+fn follow_symlinks(policy: &mut Resolved, symlinks: &mut Symlinks) -> Result<(), Error> {
     let mut widest = policy.clone();
     for list in &mut widest.lists {
         for rule in list.rules.iter_mut().chain(&mut list.exceptions) {
@@ -155,20 +156,34 @@ fn follow_symlinks(policy: &mut Resolved, symlinks: &mut Symlinks) {
             Tier::Allow => (&mut list.rules, &mut list.exceptions),
             Tier::Ask | Tier::Deny => (&mut list.exceptions, &mut list.rules),
         };
-        widening.iter_mut().for_each(|rule| add_names(rule, symlinks, &mut is_trusted));
-        narrowing.iter_mut().for_each(|rule| add_names(rule, symlinks, |_| true));
+        for rule in widening {
+            add_names(rule, symlinks, &mut is_trusted);
+        }
+        for rule in narrowing {
+            if let Some((path, cause)) = add_names(rule, symlinks, |_| true) {
+                let (pattern, file, line, path) =
+                    (&rule.pattern, &list.file, rule.line, path.display());
+                return Err(Error::new(format!("can't tell whether {path} is a symlink: {cause}"))
+                    .help(format!("\"{pattern}\" at {file}:{line} must hold wherever it leads")));
+            }
+        }
     }
+    Ok(())
 }
 
+/// Returns a place at which a link may have been missed, if there is one.
 fn add_names(
     rule: &mut Arc<Rule>,
     symlinks: &mut Symlinks,
     mut follows: impl FnMut(&Path) -> bool,
-) {
+) -> Option<(PathBuf, std::io::Error)> {
+    let mut unknown = None;
     for index in 0..rule.any.len() {
         let Matcher::Path(glob) = &rule.any[index] else { continue };
         let mut aliases = Vec::new();
-        for hop in symlinks.hops(&glob.literal_part()) {
+        let route = symlinks.walk(&glob.literal_part());
+        unknown = unknown.or(route.unknown);
+        for hop in route.hops {
             if !follows(&hop.link) {
                 Arc::make_mut(rule).unfollowed = Some(hop.link.display().to_string());
                 break;
@@ -181,4 +196,5 @@ fn add_names(
             }
         }
     }
+    unknown
 }

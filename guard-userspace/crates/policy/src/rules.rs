@@ -206,6 +206,12 @@ impl Resolved {
         self.json.serialize(self, serializer)
     }
 
+    /// Works out its digest and its JSON now, so that using it later takes little time.
+    pub fn warm_up(&self) {
+        digest(self);
+        self.json.keep(self);
+    }
+
     /// Checks what [`Parsed::resolve`](super::Parsed::resolve) guarantees but a client could forge.
     pub fn validate(&self) -> Result<(), Error> {
         self.validate_within(0, &mut Allowance::default())

@@ -5,13 +5,16 @@ use std::io::Read;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
 
+use serde::{Deserialize, Serialize};
+
+use super::deadline::looking_at;
 use super::error::{Error, Place};
 use super::limits::MAX_FILE_BYTES;
 
 /// Characters shown on each side of a fault, since a generated policy may be one long line.
 const EXCERPT_CHARS: usize = 60;
 
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub(super) struct Source {
     /// What messages and events call it.
     pub label: String,
@@ -31,6 +34,7 @@ impl Source {
     }
 
     pub fn read(path: &Path) -> Result<Self, Error> {
+        looking_at(path);
         let mut bytes = Vec::new();
         File::open(path)
             .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
@@ -41,14 +45,14 @@ impl Source {
         }
         let real = fs::canonicalize(path).ok().filter(|real| real.is_file());
         let label = real.as_deref().unwrap_or(path).display().to_string();
-        match decode(&bytes) {
-            Ok(text) => Ok(Self::new(label, real, &text)),
-            Err(valid) => {
-                let start = Self::new(label, None, &String::from_utf8_lossy(&bytes[..valid]));
-                let error = Error::new("the file is not UTF-8 text").help("save it as UTF-8");
-                Err(error.at(start.place(&(start.text.len()..start.text.len()))))
-            }
+        // A byte order mark overrides the encoding: PowerShell writes UTF-16.
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(&bytes);
+        let source = Self::new(label, real, &text);
+        if let Some(at) = source.text.find(char::REPLACEMENT_CHARACTER).filter(|_| malformed) {
+            let error = Error::new("the file is not UTF-8 text").help("save it as UTF-8");
+            return Err(error.at(source.place(&(at..at))));
         }
+        Ok(source)
     }
 
     /// The number of the line that holds byte `offset`, from 1.
@@ -68,15 +72,4 @@ impl Source {
         let excerpt = [before.chars().skip(hidden).collect(), head(fault), after];
         Place { file: self.label.clone(), line, excerpt }
     }
-}
-
-/// Reads UTF-8, or UTF-16 with its mark, which PowerShell writes. Fails with the valid length.
-fn decode(bytes: &[u8]) -> Result<String, usize> {
-    let unit = match bytes {
-        [0xff, 0xfe, ..] => u16::from_le_bytes,
-        [0xfe, 0xff, ..] => u16::from_be_bytes,
-        _ => return str::from_utf8(bytes).map(str::to_owned).map_err(|error| error.valid_up_to()),
-    };
-    let (pairs, []) = bytes.as_chunks() else { return Err(0) };
-    char::decode_utf16(pairs.iter().copied().map(unit)).collect::<Result<_, _>>().map_err(|_| 0)
 }

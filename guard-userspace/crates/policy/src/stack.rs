@@ -4,13 +4,15 @@ use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Layers, Op, Ruling, Verdict};
+use guard_common::verdict::{
+    AGENT_LAYER, CEILING, CEILING_LAYER, FLOOR, Layers, Op, Ruling, Verdict,
+};
 use serde::{Deserialize, Serialize};
 
 use super::decide::Decision;
 use super::filesystem::{Filesystem, locate};
-use super::pattern::{End, PathGlob, names_of};
-use super::rules::Resolved;
+use super::pattern::{End, Matcher, PathGlob, names_of};
+use super::rules::{List, Resolved, Tier};
 use super::spelling::Spelling;
 use super::target::Target;
 
@@ -152,6 +154,11 @@ impl Stack {
         (0..Layers::BITS as usize).filter_map(|bit| Some((bit, self.layer(bit)?)))
     }
 
+    /// Whether any layer has host name rules, so that the scope's DNS goes to the resolver.
+    pub fn has_host_rules(&self) -> bool {
+        self.policies().any(|(_, policy)| policy.has_host_rules())
+    }
+
     /// The policy for a new subagent of type `kind`, from the innermost layer that names the type.
     pub fn subagent(&self, kind: &str) -> Option<&Resolved> {
         self.policies().rev().find_map(|(_, policy)| policy.subagent(kind))
@@ -207,6 +214,36 @@ impl Stack {
         })
     }
 
+    /// The verdict on looking `name` up, to reach it on `port`. A layer without host name rules
+    /// judges a connection to the name `server`, which the look-up would be without the others.
+    pub fn explain_lookup(&self, name: &str, port: u16, server: SocketAddr) -> Explanation {
+        let (host, server) = (Target::Host { name: name.into(), port }, Target::Address(server));
+        self.combine(None, |policy| {
+            policy.decide(Op::Connect, if policy.has_host_rules() { &host } else { &server })
+        })
+    }
+
+    /// Whether a table gives the same verdicts without `filesystem`, which the floor then denies.
+    /// So it is if the outermost enforcing layer denies all of it: no mode or `override` lifts that
+    /// layer without lifting the floor too.
+    pub fn denies_all_of(&self, filesystem: &Filesystem) -> bool {
+        let bit = if self.enforcing & CEILING != 0 { CEILING_LAYER } else { AGENT_LAYER };
+        let Some(policy) = self.layer(bit).filter(|_| self.enforcing >> bit & 1 == 1) else {
+            return false;
+        };
+        let reaches = |point: &Path| {
+            let (mut lifted, names) =
+                (self.floor.open_sockets.iter().chain(&self.floor.runnable), names_of(point));
+            let granting = policy.lists.iter().filter(|list| list.tier != Tier::Deny);
+            lifted.any(|path| path.starts_with(point))
+                || granting
+                    .flat_map(List::matchers)
+                    .any(|it| matches!(it, Matcher::Path(glob) if glob.may_reach(&names)))
+        };
+        policy.defaults.iter().all(|&tier| tier == Tier::Deny)
+            && !filesystem.mounts.iter().any(|mount| reaches(&mount.point))
+    }
+
     fn decide_run(&self, policy: &Resolved, on: Option<&Filesystem>, program: &Target) -> Decision {
         let [exec, read] = [Op::Exec, Op::Read].map(|op| self.decide(policy, on, op, program));
         if read.verdict < exec.verdict { read } else { exec }
@@ -231,18 +268,25 @@ impl Stack {
         floor: Option<&'static str>,
         decide: impl Fn(&Resolved) -> Decision,
     ) -> Explanation {
-        let mut ruling = if floor.is_some() { Ruling::FLOOR } else { Ruling::default() };
-        let mut layers = Vec::new();
-        for (bit, policy) in self.policies() {
-            let decision = decide(policy);
+        let decided = |(bit, policy)| LayerDecision { bit, decision: decide(policy) };
+        let layers = self.policies().map(decided).collect();
+        let mut explanation = Explanation { verdict: Verdict::Deny, causes: FLOOR, floor, layers };
+        (explanation.verdict, explanation.causes) = explanation.ruling().verdict(self.enforcing);
+        explanation
+    }
+}
+
+impl Explanation {
+    /// Which layers deny and which ask, whatever their modes.
+    pub fn ruling(&self) -> Ruling {
+        let mut ruling = if self.floor.is_some() { Ruling::FLOOR } else { Ruling::default() };
+        for LayerDecision { bit, decision } in &self.layers {
             match decision.verdict {
                 Some(Verdict::Deny) => ruling.deny |= 1 << bit,
                 Some(Verdict::Ask) => ruling.ask |= 1 << bit,
                 _ => {}
             }
-            layers.push(LayerDecision { bit, decision });
         }
-        let (verdict, causes) = ruling.verdict(self.enforcing);
-        Explanation { verdict, causes, floor, layers }
+        ruling
     }
 }

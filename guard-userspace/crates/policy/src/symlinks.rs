@@ -1,10 +1,13 @@
 //! Follows the symlinks of a path one at a time, also where its end doesn't exist yet.
 
 use std::ffi::OsString;
-use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Component, Path, PathBuf};
+use std::{fs, io};
 
 use rustc_hash::FxHashMap;
+
+use super::deadline::looking_at;
 
 /// The kernel's own limit on links in one look-up.
 const MAX_HOPS: usize = 40;
@@ -22,16 +25,40 @@ enum Entry {
     Link(PathBuf),
     Other,
     Missing,
+    /// Whether there is a link can't be told, for this errno.
+    Unknown(i32),
+}
+
+/// Whether this user could lift what keeps them from `path`, and so an agent of theirs could have
+/// put it there to hide a link. Root is refused only by FUSE and NFS, on another user's behalf.
+fn is_own_obstacle(path: &Path) -> bool {
+    let user = rustix::process::geteuid();
+    let nearest = path.ancestors().skip(1).find_map(|directory| directory.metadata().ok());
+    user.is_root() || nearest.is_some_and(|it| it.uid() == user.as_raw() && it.mode() & 0o100 == 0)
 }
 
 impl Entry {
     fn at(path: &Path) -> Self {
-        match fs::read_link(path) {
+        looking_at(path);
+        let has_long_name = || path.iter().any(|name| name.len() > 255);
+        match fs::read_link(path).map_err(|error| error.raw_os_error().unwrap_or(libc::EIO)) {
             Ok(target) => Self::Link(target),
-            Err(error) if error.raw_os_error() == Some(libc::EINVAL) => Self::Other,
-            Err(_) => Self::Missing,
+            Err(libc::EINVAL) => Self::Other,
+            Err(libc::ENOENT | libc::ENOTDIR) => Self::Missing,
+            Err(libc::ENAMETOOLONG) if has_long_name() => Self::Missing,
+            // The agent can't get past another user's directory either.
+            Err(libc::EACCES) if !is_own_obstacle(path) => Self::Missing,
+            Err(errno) => Self::Unknown(errno),
         }
     }
+}
+
+/// The symlinks on a path.
+pub(super) struct Route {
+    pub hops: Vec<Hop>,
+    real: PathBuf,
+    /// The first place at which a link may have been missed, and why.
+    pub unknown: Option<(PathBuf, io::Error)>,
 }
 
 /// Remembers what it has looked at, since rules share most of their directories.
@@ -40,20 +67,17 @@ pub(super) struct Symlinks(FxHashMap<OsString, Entry>);
 
 /// The real path of the file that the absolute `path` names, or would name if it were created.
 pub fn real_path(path: &Path) -> PathBuf {
-    fs::canonicalize(path).unwrap_or_else(|_| Symlinks::default().walk(path).1)
+    fs::canonicalize(path).unwrap_or_else(|_| Symlinks::default().walk(path).real)
 }
 
 impl Symlinks {
-    pub fn hops(&mut self, path: &Path) -> Vec<Hop> {
-        self.walk(path).0
-    }
-
     /// Whether every path that it has looked at still looks the same.
     pub fn are_unchanged(&self) -> bool {
         self.0.iter().all(|(path, entry)| Entry::at(path.as_ref()) == *entry)
     }
 
-    fn walk(&mut self, path: &Path) -> (Vec<Hop>, PathBuf) {
+    pub fn walk(&mut self, path: &Path) -> Route {
+        let mut unknown = None;
         let mut hops: Vec<Hop> = Vec::new();
         let mut real = PathBuf::from("/");
         let mut rest = path.to_owned();
@@ -77,6 +101,13 @@ impl Symlinks {
                         match self.look(&real) {
                             Entry::Other => {}
                             Entry::Missing => exists = false,
+                            Entry::Unknown(errno) => {
+                                unknown.get_or_insert((
+                                    real.clone(),
+                                    io::Error::from_raw_os_error(errno),
+                                ));
+                                exists = false;
+                            }
                             Entry::Link(target) => {
                                 let tail = components.as_path();
                                 let climbs = tail.components().any(|c| c == Component::ParentDir);
@@ -95,7 +126,7 @@ impl Symlinks {
             if let Some(last) = hops.last_mut() {
                 last.path = Some(real.clone());
             }
-            return (hops, real);
+            return Route { hops, real, unknown };
         }
     }
 

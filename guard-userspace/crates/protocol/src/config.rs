@@ -3,8 +3,9 @@
 use std::io::ErrorKind;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
-use anyhow::{Context, anyhow};
+use anyhow::{Context, anyhow, ensure};
 use serde::{Deserialize, Deserializer};
 
 use crate::{approvals, paths};
@@ -20,6 +21,7 @@ pub struct Config {
     pub ceiling: Option<String>,
     pub log: Log,
     pub approvals: approvals::Config,
+    pub shares: Shares,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -32,6 +34,49 @@ pub struct Log {
     pub keep: u8,
 }
 
+/// What each user but root may have of the machine's guard.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Shares {
+    /// Agents and subagents at one time.
+    pub scopes: usize,
+    /// Kernel memory for compiled policies.
+    pub table_bytes: usize,
+    /// The policies in force, as the controller stores them.
+    pub record_bytes: usize,
+    /// Open connections to each of the controller's two sockets.
+    pub connections: usize,
+    /// The user's newest events, which rotation spares.
+    pub log_bytes: u64,
+    /// For compiling one table. A user's tables are compiled one at a time. It binds root too.
+    #[serde(deserialize_with = "duration")]
+    pub compile_time: Duration,
+    /// For following one policy's symlinks. It binds root too.
+    #[serde(deserialize_with = "duration")]
+    pub resolve_time: Duration,
+}
+
+impl Default for Shares {
+    fn default() -> Self {
+        Self {
+            scopes: 1280,
+            table_bytes: 64 << 20,
+            record_bytes: 128 << 20,
+            connections: 1536,
+            log_bytes: 4 << 20,
+            compile_time: Duration::from_secs(120),
+            resolve_time: Duration::from_secs(20),
+        }
+    }
+}
+
+fn duration<'de, D: Deserializer<'de>>(input: D) -> Result<Duration, D::Error> {
+    let allowed = Duration::from_secs(1)..=Duration::from_secs(3600);
+    let time = humantime::parse_duration(&String::deserialize(input)?).ok();
+    time.filter(|time| allowed.contains(time))
+        .ok_or_else(|| serde::de::Error::custom("expected a time from \"1s\" to \"1h\""))
+}
+
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -40,6 +85,7 @@ impl Default for Config {
             ceiling: None,
             log: Log::default(),
             approvals: approvals::Config::default(),
+            shares: Shares::default(),
         }
     }
 }
@@ -63,7 +109,7 @@ impl Config {
     /// Reads `file`, or else the default file if there is one.
     pub fn load(file: Option<&Path>) -> anyhow::Result<Self> {
         let path = file.unwrap_or(Path::new(paths::CONFIG));
-        match std::fs::read_to_string(path) {
+        match std::fs::read(path) {
             Err(error) if file.is_none() && error.kind() == ErrorKind::NotFound => {
                 Ok(Self::default())
             }
@@ -73,9 +119,11 @@ impl Config {
         }
     }
 
-    fn parse(text: &str, path: &Path) -> anyhow::Result<Self> {
-        let text = text.trim_start_matches('\u{feff}');
-        let mut config: Self = toml::from_str(text).map_err(|error: toml::de::Error| {
+    /// `path` is where the file lies.
+    pub fn parse(bytes: &[u8], path: &Path) -> anyhow::Result<Self> {
+        let (text, _, malformed) = encoding_rs::UTF_8.decode(bytes);
+        ensure!(!malformed, "{} is not UTF-8 text", path.display());
+        let mut config: Self = toml::from_str(&text).map_err(|error: toml::de::Error| {
             let before = error.span().and_then(|span| text.get(..span.start)).unwrap_or("");
             anyhow!("{}:{}: {}", path.display(), before.matches('\n').count() + 1, error.message())
         })?;
@@ -102,7 +150,7 @@ mod tests {
     use super::*;
 
     fn parse(text: &str) -> anyhow::Result<Config> {
-        Config::parse(text, Path::new("/etc/guard/config.toml"))
+        Config::parse(text.as_bytes(), Path::new("/etc/guard/config.toml"))
     }
 
     #[test]

@@ -5,12 +5,16 @@
 pub mod approvals;
 mod client;
 pub mod config;
+pub mod dns_limits;
 pub mod events;
 #[cfg(test)]
 #[path = "../../seeded.rs"]
 mod fuzz;
+pub mod jobs;
 pub mod paths;
 pub mod requests;
+pub mod rpc;
+pub mod services;
 
 use guard_policy::{Filesystem, Stack};
 

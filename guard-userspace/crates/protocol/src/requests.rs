@@ -138,6 +138,14 @@ pub enum Reply {
     },
 }
 
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Reloaded {
+    pub agents: usize,
+    /// The id of each agent whose table couldn't be built, and why.
+    pub frozen: Vec<(String, String)>,
+    pub warnings: Vec<String>,
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Status {
     pub enforcing: bool,
@@ -155,6 +163,9 @@ pub struct AgentStatus {
     /// `enforce`, `audit` or `override`.
     pub mode: String,
     pub override_seconds: Option<u64>,
+    /// Why its processes are stopped, if its table can't be built.
+    #[serde(default)]
+    pub frozen: Option<String>,
     pub cgroup: PathBuf,
     /// Those of subagents included.
     pub processes: usize,

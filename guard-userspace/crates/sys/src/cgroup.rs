@@ -82,6 +82,11 @@ impl Cgroup {
         fs::write(self.path.join("cgroup.kill"), "1")
     }
 
+    /// Stops everything in it and below it, or lets that go on. Its processes get no signal.
+    pub fn freeze(&self, frozen: bool) -> io::Result<()> {
+        fs::write(self.path.join("cgroup.freeze"), if frozen { "1" } else { "0" })
+    }
+
     /// Removes it and those below it. The kernel refuses while a process is there.
     pub fn remove(&self) -> io::Result<()> {
         if self.is_gone() || fs::remove_dir(&self.path).is_ok() {

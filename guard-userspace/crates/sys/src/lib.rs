@@ -8,3 +8,4 @@ pub mod memory;
 pub mod mounts;
 pub mod process;
 pub mod users;
+pub mod watched;

@@ -3,9 +3,9 @@
 use std::fs;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
+use procfs_core::{FromRead, ProcessCGroups};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, Signal, pidfd_open, pidfd_send_signal};
 
@@ -22,11 +22,18 @@ pub struct Status {
     pub is_stopped: bool,
 }
 
+/// Parses a file of /proc. A process's name may hold any bytes, and the parsers take only UTF-8.
+pub fn parse_proc<T: FromRead>(path: impl AsRef<Path>) -> io::Result<T> {
+    T::from_read(String::from_utf8_lossy(&fs::read(path)?).as_bytes()).map_err(io::Error::other)
+}
+
 /// The v2 cgroup of `pid`, below `root`.
 pub fn cgroup_of(pid: u32, root: &Path) -> io::Result<PathBuf> {
-    let list = fs::read(format!("/proc/{pid}/cgroup"))?;
-    let path = list.split(|&byte| byte == b'\n').find_map(|line| line.strip_prefix(b"0::/"));
-    Ok(root.join(std::ffi::OsStr::from_bytes(path.ok_or(io::ErrorKind::InvalidData)?)))
+    // A path that isn't UTF-8 is an error: with its bytes replaced, it might name another cgroup.
+    let list =
+        ProcessCGroups::from_file(format!("/proc/{pid}/cgroup")).map_err(io::Error::other)?;
+    let unified = list.0.into_iter().find(|cgroup| cgroup.hierarchy == 0);
+    Ok(root.join(unified.ok_or(io::ErrorKind::InvalidData)?.pathname.trim_start_matches('/')))
 }
 
 impl Process {
@@ -59,13 +66,12 @@ impl Process {
     }
 
     pub fn status(&self) -> io::Result<Status> {
-        let text = self.examine(|pid| fs::read(format!("/proc/{pid}/status")))?;
-        let text = String::from_utf8_lossy(&text);
-        let field = |name| text.split('\n').find_map(|line| line.strip_prefix(name)).unwrap_or("");
+        let status: procfs_core::process::Status =
+            self.examine(|pid| parse_proc(format!("/proc/{pid}/status")))?;
         Ok(Status {
-            parent: field("PPid:").trim().parse().map_err(io::Error::other)?,
-            uids: field("Uid:").split_whitespace().flat_map(str::parse).collect(),
-            is_stopped: field("State:").trim().starts_with('T'),
+            parent: status.ppid as u32,
+            uids: vec![status.ruid, status.euid, status.suid, status.fuid],
+            is_stopped: status.state.starts_with('T'),
         })
     }
 

@@ -5,13 +5,13 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::Context;
-use rustix::process::{Gid, Pid, Signal, Uid, WaitOptions, getpgrp, getpid, kill_process, waitpid};
+use rustix::process::{Gid, Pid, Signal, WaitOptions, getpgrp, getpid, kill_process, waitpid};
 use rustix::termios::tcgetpgrp;
-use rustix::thread::{set_no_new_privs, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+use rustix::thread::set_no_new_privs;
 
 use super::FAILED;
 use guard_policy::text::warn;
-use guard_sys::users::User;
+use guard_sys::users::{User, become_user};
 
 pub struct Child {
     pid: Pid,
@@ -29,10 +29,7 @@ pub fn exec(command: &mut Command) -> u8 {
 /// Gives up root and the means to gain privileges. The process has only this thread.
 fn confine(identity: Option<(&User, Vec<Gid>)>) -> io::Result<()> {
     if let Some((user, groups)) = identity {
-        let (uid, gid) = (Uid::from_raw(user.uid), Gid::from_raw(user.gid));
-        set_thread_groups(&groups)?;
-        set_thread_res_gid(gid, gid, gid)?;
-        set_thread_res_uid(uid, uid, uid)?;
+        become_user(user.uid, user.gid, &groups)?;
     }
     Ok(set_no_new_privs(true)?)
 }
@@ -54,7 +51,7 @@ impl Child {
         // Looked up here, since the child may be guarded at any moment.
         let identity = user.map(|user| user.groups().map(|groups| (user, groups))).transpose()?;
         let (waiting, gate) = io::pipe()?;
-        // SAFETY: `run` has started no threads, so the child may do anything.
+        // SAFETY: `run` has no other thread by now, so the child may do anything.
         match unsafe { libc::fork() } {
             -1 => Err(io::Error::last_os_error()).context("starting a process"),
             0 => {

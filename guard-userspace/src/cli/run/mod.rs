@@ -78,7 +78,7 @@ impl Args {
         Ok(user)
     }
 
-    fn agent(&self, home: &Path) -> anyhow::Result<NewAgent> {
+    fn agent(&self, user: Option<&User>, home: &Path) -> anyhow::Result<NewAgent> {
         let name = Path::new(&self.command[0]).file_name().unwrap_or_default().to_string_lossy();
         let from_name =
             || name.chars().take(32).map(|c| if is_id_char(c) { c } else { '_' }).collect();
@@ -90,13 +90,19 @@ impl Args {
                 home,
             ),
         };
-        new_agent(self.agent.clone().unwrap_or_else(from_name), policy, home, workspace.as_deref())
+        new_agent(
+            self.agent.clone().unwrap_or_else(from_name),
+            policy,
+            user,
+            home,
+            workspace.as_deref(),
+        )
     }
 }
 
 fn subagent(args: &Args, id: String) -> anyhow::Result<ExitCode> {
     let mut client = Client::connect_as_agent()?;
-    let choose = |spec| choose_policy(spec, || client.call(&AgentRequest::Context));
+    let choose = |spec| choose_policy(spec, None, || client.call(&AgentRequest::Context));
     let policy = args.policy.as_deref().map(choose).transpose()?;
     let new = NewSubagent { id, kind: args.kind.clone(), policy, audit: args.audit };
     let path: String = client.call(&AgentRequest::Subagent(new))?;
@@ -133,11 +139,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         (None, Some(home)) if home.is_absolute() => home,
         (None, _) => User::with_uid(rustix::process::getuid().as_raw())?.home,
     };
-    let mut agent = args.agent(&home)?;
+    let mut agent = args.agent(user.as_ref(), &home)?;
     let reporter = Reporter::new(args.events.as_deref())?;
     agent.events =
         args.events.as_deref().filter(|it| it.is_file()).and_then(|it| it.canonicalize().ok());
-    (agent.user, agent.audit) = (user.as_ref().map(|user| user.uid), args.audit);
+    agent.audit = args.audit;
 
     let mut command = args.command();
     command.env("AGENT_GUARD_AGENT", &agent.id).env_remove("AGENT_GUARD_SUBAGENT");

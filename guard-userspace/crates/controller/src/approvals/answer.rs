@@ -27,8 +27,10 @@ pub(super) fn may_manage(uid: u32, owner: &Owner) -> bool {
 struct Change {
     summary: Summary,
     expires: Option<SystemTime>,
-    /// The version of the standing approvals that the kernel needs.
+    /// The version of the active approvals that the kernel needs.
     version: u64,
+    /// Whose tables must mark a new approval.
+    allowed: Option<Owner>,
 }
 
 impl Approvals {
@@ -49,9 +51,17 @@ impl Approvals {
                 _ => this.allow(&disk, &person, &id, answer),
             }
         });
-        let Change { summary, expires, version } = change.await??;
-        let mut applied = self.0.applied.subscribe();
-        let caught_up = applied.wait_for(|applied| *applied >= version);
+        let Change { summary, expires, version, allowed } = change.await??;
+        let (mut applied, mut installing) =
+            (self.0.applied.subscribe(), self.0.installing.subscribe());
+        let caught_up = async {
+            drop(applied.wait_for(|applied| *applied >= version).await);
+            drop(
+                installing
+                    .wait_for(|owners| allowed.as_ref().is_none_or(|it| !owners.contains(it)))
+                    .await,
+            );
+        };
         let applied = tokio::time::timeout(APPLY_WAIT, caught_up).await.is_ok();
         Ok(Outcome { summary, expires: expires.map(timestamp), applied })
     }
@@ -74,7 +84,7 @@ impl Approvals {
         record_refusal(disk, Answer::Deny, person, &summary);
         self.state().queue.take(&owner, &subject);
         self.revise();
-        Ok(Change { summary, expires: None, version: 0 })
+        Ok(Change { summary, expires: None, version: 0, allowed: None })
     }
 
     fn allow(
@@ -90,7 +100,7 @@ impl Approvals {
         if once && subject.is_command() {
             disk.log.record(answer.name(), &person.name, None, &summary)?;
             self.release_one(&owner, &subject)?;
-            return Ok(Change { summary, expires: None, version: 0 });
+            return Ok(Change { summary, expires: None, version: 0, allowed: None });
         }
         ensure!(
             !subject.command().is_some_and(|command| command.once_only),
@@ -117,7 +127,8 @@ impl Approvals {
 
         let mut state = self.state();
         state.approvals.retain(|old| !replaced(old));
-        Ok(Change { summary, expires, version: self.enact(&mut state, approval) })
+        let allowed = (!approval.subject.is_command()).then(|| approval.owner.clone());
+        Ok(Change { summary, expires, allowed, version: self.enact(&mut state, approval) })
     }
 
     fn enact(&self, state: &mut State, approval: Approval) -> u64 {
@@ -162,7 +173,7 @@ impl Approvals {
                 || format!("{id} is revoked, but will be back if the daemon restarts now"),
             )?;
         }
-        Ok(Change { summary, expires: None, version })
+        Ok(Change { summary, expires: None, version, allowed: None })
     }
 }
 

@@ -1,17 +1,15 @@
 //! Keeps a held process waiting until its command is allowed, denied or timed out.
 
-use std::collections::HashMap;
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
 
 use anyhow::{Context, ensure};
-use tokio::sync::{Semaphore, oneshot};
+use tokio::sync::oneshot;
 use tokio::time::timeout;
 
-use super::limits::{INSPECTION_TIME, INSPECTORS_PER_USER, WAITERS_PER_REQUEST};
+use super::limits::{INSPECTION_TIME, WAITERS_PER_REQUEST};
 use super::queue::Waiter;
-use super::{Approvals, Owner, Subject, inspect, lock, on_thread};
+use super::{Approvals, Owner, Subject, inspect};
 use guard_policy::text::printable;
 
 /// A process that the kernel stopped before its first instruction.
@@ -23,35 +21,25 @@ pub struct Held {
     pub gid: u32,
 }
 
-/// Bounds the inspecting threads for each user, whose filesystem may hang them.
-#[derive(Default)]
-pub(super) struct Inspectors(Mutex<HashMap<u32, Arc<Semaphore>>>);
-
-impl Inspectors {
+impl Approvals {
     async fn inspect(&self, held: &Held, uid: u32) -> anyhow::Result<Subject> {
-        let new = || Arc::new(Semaphore::new(INSPECTORS_PER_USER));
-        let turns = lock(&self.0).entry(uid).or_insert_with(new).clone();
         let held = held.clone();
-        let work = async move {
-            let turn = turns.acquire_owned().await?;
-            let work = move || {
-                let _turn = turn;
-                inspect(held.pid, &held.program, uid, held.gid)
-            };
-            on_thread("inspect", work).await?
-        };
-        timeout(INSPECTION_TIME, work).await.context("reading its program took too long")?
+        let work = self
+            .0
+            .inspectors
+            .on_thread(uid, move || inspect(held.pid, &held.program, uid, held.gid));
+        timeout(INSPECTION_TIME, work).await.context("reading its program took too long")??
     }
 }
 
 /// A place in the queue, given up when dropped.
-struct Place<'a> {
+struct QueueEntry<'a> {
     approvals: &'a Approvals,
     id: String,
     released: oneshot::Receiver<()>,
 }
 
-impl Drop for Place<'_> {
+impl Drop for QueueEntry<'_> {
     fn drop(&mut self) {
         self.released.close();
         if self.approvals.state().queue.withdraw() {
@@ -86,18 +74,18 @@ impl Approvals {
         asked: impl FnOnce(&str) + Send,
     ) -> anyhow::Result<bool> {
         let uid = owner.uid;
-        let subject = self.0.inspectors.inspect(held, uid).await?;
-        let Some(mut place) = self.join(owner, subagent, subject.clone(), held.pid)? else {
+        let subject = self.inspect(held, uid).await?;
+        let Some(mut entry) = self.join(owner, subagent, subject.clone(), held.pid)? else {
             return Ok(true);
         };
-        asked(&place.id);
-        let answer = timeout(self.0.config.timeout, &mut place.released).await;
-        if answer.with_context(|| format!("nobody answered request {}", place.id))?.is_err() {
+        asked(&entry.id);
+        let answer = timeout(self.0.config.timeout, &mut entry.released).await;
+        if answer.with_context(|| format!("nobody answered request {}", entry.id))?.is_err() {
             return Ok(false);
         }
         // The agent's other processes kept running, and may have rewritten the script.
-        let now = self.0.inspectors.inspect(held, uid).await?;
-        ensure!(now == subject, "its program or script changed while request {} waited", place.id);
+        let now = self.inspect(held, uid).await?;
+        ensure!(now == subject, "its program or script changed while request {} waited", entry.id);
         Ok(true)
     }
 
@@ -108,7 +96,7 @@ impl Approvals {
         subagent: Option<String>,
         subject: Subject,
         pid: u32,
-    ) -> anyhow::Result<Option<Place<'_>>> {
+    ) -> anyhow::Result<Option<QueueEntry<'_>>> {
         let mut state = self.state();
         if state.remembered(&owner, &subject).is_some() {
             return Ok(None);
@@ -120,6 +108,6 @@ impl Approvals {
             .context("too many requests are pending")?;
         let (release, released) = oneshot::channel();
         request.waiters.push(Waiter { pid, release });
-        Ok(Some(Place { approvals: self, id: request.id.clone(), released }))
+        Ok(Some(QueueEntry { approvals: self, id: request.id.clone(), released }))
     }
 }

@@ -1,42 +1,44 @@
 //! The ask tier: one queue of requests, and the approvals that people gave.
 //!
 //! The controller brings requests ([`Approvals::decide`], [`Approvals::request`]) and reads back
-//! what to put into the kernel ([`Approvals::standing`]). Nothing here calls the controller.
+//! what to put into the kernel ([`Approvals::active`]). Nothing here calls the controller.
 
+mod active;
 mod answer;
 mod answer_log;
 mod call;
 mod hold;
 mod inspect;
 mod interpreter;
+mod keys;
 mod listing;
 mod queue;
 mod redact;
-mod standing;
+mod services;
 mod store;
 mod subject;
-mod telegram;
 #[cfg(test)]
 mod tests;
-mod web;
 
 use std::collections::BTreeMap;
 use std::path::Path;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::SystemTime;
 
-use tokio::sync::{oneshot, watch};
+use tokio::sync::watch;
 
+pub use self::active::ActiveApproval;
+pub(crate) use self::active::Installing;
 pub use self::hold::Held;
 pub use self::inspect::inspect;
 pub use self::redact::{command_line, redact};
-pub use self::standing::Standing;
 pub use self::subject::{CommandSubject, Owner, Subject};
 use guard_protocol::approvals::{Config, limits};
 
 use self::answer_log::AnswerLog;
 use self::queue::Queue;
 use self::store::{Approval, Store};
+use crate::sync::{Turns, lock};
 use guard_policy::text::printable;
 use guard_protocol::events::{Event, timestamp};
 
@@ -59,14 +61,18 @@ struct Shared {
     /// never held across a write: a slow disk must not stall the controller.
     disk: Mutex<Disk>,
     state: Mutex<State>,
-    inspectors: hold::Inspectors,
-    keys: web::Keys,
+    /// Bound the threads of each user, whose filesystem may hang an inspection.
+    inspectors: Turns,
+    viewers: Turns,
+    keys: keys::Keys,
     /// Rises whenever a listing would change.
     revision: watch::Sender<u64>,
-    /// Rises whenever `standing` would change.
+    /// Rises whenever `active` would change.
     version: watch::Sender<u64>,
     /// The highest `version` that the kernel has.
     applied: watch::Sender<u64>,
+    /// But for these owners, whose tables are still being built.
+    installing: watch::Sender<Vec<Owner>>,
 }
 
 struct Disk {
@@ -110,33 +116,19 @@ impl Approvals {
             config,
             disk: Mutex::new(Disk { store, log: AnswerLog::new(state_dir) }),
             state: Mutex::default(),
-            inspectors: hold::Inspectors::default(),
-            keys: web::Keys::default(),
+            inspectors: Turns::new(limits::INSPECTORS_PER_USER),
+            viewers: Turns::new(1),
+            keys: keys::Keys::default(),
             revision: watch::Sender::new(0),
             version: watch::Sender::new(0),
             applied: watch::Sender::new(0),
+            installing: watch::Sender::default(),
         }));
         match loaded {
             Ok(loaded) => approvals.state().approvals = loaded,
             Err(error) => approvals.report("no approval is remembered", error),
         }
         Ok(approvals)
-    }
-
-    /// Starts the web page, Telegram and expiry on the current runtime. A front end that can't
-    /// start is reported, and the others still work.
-    pub fn serve(&self, views: Views) {
-        if let Some(address) = self.0.config.web
-            && let Err(error) = web::start(self, address, views)
-        {
-            self.report("the approval page is off", format_args!("{address}: {error}"));
-        }
-        if let Some(config) = &self.0.config.telegram
-            && let Err(error) = telegram::start(self, config)
-        {
-            self.report("Telegram is off", format_args!("{error:#}"));
-        }
-        tokio::spawn(self.clone().expire_forever());
     }
 
     /// Leaves a request for a file or connect operation. `None` if the queue is full.
@@ -207,21 +199,6 @@ impl Approvals {
     fn recovered(&self, effect: &'static str) {
         self.state().problems.remove(effect);
     }
-}
-
-/// Every change under these locks is a single step, so a panic leaves nothing half done.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-/// Runs `work`, which may hang. The runtime's own blocking pool would wait for it at shutdown.
-async fn on_thread<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> std::io::Result<T> {
-    let (done, result) = oneshot::channel();
-    std::thread::Builder::new().name(name.into()).spawn(move || drop(done.send(work())))?;
-    result.await.map_err(|_| std::io::Error::other("its thread panicked"))
 }
 
 /// `N` unpredictable bytes, in hexadecimal.

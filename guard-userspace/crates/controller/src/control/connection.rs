@@ -8,19 +8,41 @@ use anyhow::{Context, bail, ensure};
 use serde::de::DeserializeOwned;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
 use tokio::net::UnixStream;
-use tokio::sync::Semaphore;
 use tokio::time::timeout;
 
-use crate::controller::Caller;
 use guard_protocol::requests::{MAX_REQUEST_BYTES, Reply};
 use guard_sys::process::Process;
 
-/// Longer requests take turns, so that many connections can't use much memory together.
-const SHORT_REQUEST_BYTES: usize = 128 << 10;
-static LONG_REQUESTS: Semaphore = Semaphore::const_new(4);
+use crate::controller::Caller;
+use crate::shares::{Portion, Share, Shares};
+use crate::sync::{Turn, Turns, on_thread};
+
+/// A longer request is parsed on a thread, and counts against its user's share while it is served.
+const SHORT_REQUEST_BYTES: usize = 16 << 10;
 const REQUEST_TIME: Duration = Duration::from_secs(60);
 
+/// What keeps one user's requests from crowding out another's.
+pub struct Fairness {
+    pub shares: Shares,
+    /// A user's long requests are read two at a time, which bounds their memory.
+    long: Turns,
+    /// The event loop starts on one request of each user in each of its rounds.
+    rounds: Turns,
+}
+
+impl Fairness {
+    pub fn new(shares: Shares) -> Self {
+        Self { shares, long: Turns::new(2), rounds: Turns::new(1) }
+    }
+}
+
 pub struct Connection(BufReader<UnixStream>);
+
+pub fn encode(reply: &Reply) -> serde_json::Result<Vec<u8>> {
+    let mut line = serde_json::to_vec(reply)?;
+    line.push(b'\n');
+    Ok(line)
+}
 
 impl Connection {
     pub fn new(stream: UnixStream) -> Self {
@@ -52,11 +74,22 @@ impl Connection {
     }
 
     /// Waits until the client says something or hangs up.
-    pub async fn stirred(&mut self) {
+    pub async fn readable(&mut self) {
         let _ = self.0.fill_buf().await;
     }
 
-    async fn line(&mut self) -> anyhow::Result<Option<Vec<u8>>> {
+    /// Waits until the client hangs up, unless it has more to say first.
+    pub async fn closed(&mut self) {
+        if self.0.fill_buf().await.is_ok_and(|buffer| !buffer.is_empty()) {
+            std::future::pending().await
+        }
+    }
+
+    async fn line(
+        &mut self,
+        uid: u32,
+        long: &Turns,
+    ) -> anyhow::Result<Option<(Vec<u8>, Option<Turn>)>> {
         let (mut line, mut turn) = (Vec::new(), None);
         loop {
             let buffer = self.0.fill_buf().await?;
@@ -68,28 +101,45 @@ impl Connection {
             line.extend_from_slice(&buffer[..used]);
             self.0.consume(used);
             if end.is_some() {
-                return Ok(Some(line));
+                return Ok(Some((line, turn)));
             }
             ensure!(
                 line.len() < MAX_REQUEST_BYTES,
                 "a request is limited to {MAX_REQUEST_BYTES} bytes"
             );
             if line.len() > SHORT_REQUEST_BYTES && turn.is_none() {
-                turn = Some(LONG_REQUESTS.acquire().await?);
+                turn = Some(long.take(uid).await);
             }
         }
     }
 
     /// The next request, or `None` if the client has hung up.
-    pub async fn receive<T: DeserializeOwned>(&mut self) -> anyhow::Result<Option<T>> {
-        let Ok(line) = timeout(REQUEST_TIME, self.line()).await else { bail!("no request came") };
-        let parse = |line: Vec<u8>| serde_json::from_slice(&line);
-        line?.map(parse).transpose().context("the request is malformed, or of another version")
+    pub async fn receive<T: DeserializeOwned + Send + 'static>(
+        &mut self,
+        uid: u32,
+        fairness: &Fairness,
+    ) -> anyhow::Result<Option<(T, Option<Portion>)>> {
+        let Ok(line) = timeout(REQUEST_TIME, self.line(uid, &fairness.long)).await else {
+            bail!("no request came within {} seconds", REQUEST_TIME.as_secs());
+        };
+        let Some((line, turn)) = line? else { return Ok(None) };
+        let round = fairness.rounds.take(uid).await;
+        tokio::task::yield_now().await;
+        drop(round);
+        let portion = turn
+            .as_ref()
+            .map(|_| fairness.shares.take(uid, Share::RecordBytes, line.len()))
+            .transpose()?;
+        let parse = move || serde_json::from_slice(&line);
+        let request = if turn.is_some() { on_thread("request", parse).await? } else { parse() };
+        Ok(Some((request.context("the request is malformed, or of another version")?, portion)))
     }
 
     pub async fn send(&mut self, reply: &Reply) -> anyhow::Result<()> {
-        let mut line = serde_json::to_vec(reply)?;
-        line.push(b'\n');
-        Ok(self.0.get_mut().write_all(&line).await?)
+        self.send_line(&encode(reply)?).await
+    }
+
+    pub async fn send_line(&mut self, line: &[u8]) -> anyhow::Result<()> {
+        Ok(self.0.get_mut().write_all(line).await?)
     }
 }

@@ -3,4 +3,4 @@
 mod connection;
 mod server;
 
-pub use self::server::{Door, Server};
+pub use self::server::{Server, SocketKind};

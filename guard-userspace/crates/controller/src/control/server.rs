@@ -1,52 +1,56 @@
 //! Takes requests to the controller, and its events to those who follow them.
 
-use std::collections::HashMap;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
-use guard_common::limits::MAX_SCOPES;
+use guard_protocol::requests::{AgentRequest, Filter, Reply, Request};
 use serde::Serialize;
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 
-use super::connection::Connection;
-use crate::controller::{Caller, Handle, Subscription};
-use crate::events::Snapshot;
-use guard_protocol::requests::{AgentRequest, Filter, Reply, Request};
+use super::connection::{Connection, Fairness, encode};
+use crate::controller::{Caller, Handle};
+use crate::events::{Snapshot, Subscription};
+use crate::shares::Share;
 
-#[derive(Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Door {
+#[derive(Clone, Copy)]
+pub enum SocketKind {
     Control,
     Agent,
 }
 
-impl Door {
-    /// Open connections for one user. Each `run` keeps one to control.sock.
-    fn limit(self) -> u32 {
-        if self == Self::Control { MAX_SCOPES + 256 } else { 1024 }
-    }
-}
-
 pub struct Server {
     controller: Handle,
-    open: Mutex<HashMap<(Door, u32), u32>>,
+    fairness: Fairness,
 }
 
 fn done(answer: impl Serialize) -> anyhow::Result<Reply> {
     Ok(Reply::Done(serde_json::to_value(answer)?))
 }
 
+/// Gives up on `work` if the client hangs up first.
+async fn while_connected<T>(
+    connection: &mut Connection,
+    work: impl Future<Output = anyhow::Result<T>>,
+) -> anyhow::Result<T> {
+    tokio::select! {
+        biased;
+        result = work => result,
+        () = connection.closed() => bail!("the client has gone"),
+    }
+}
+
 impl Server {
     pub fn new(controller: Handle) -> Arc<Self> {
-        Arc::new(Self { controller, open: Mutex::default() })
+        Arc::new(Self { fairness: Fairness::new(controller.shared.shares.clone()), controller })
     }
 
-    pub async fn listen(self: Arc<Self>, listener: UnixListener, door: Door) {
+    pub async fn listen(self: Arc<Self>, listener: UnixListener, kind: SocketKind) {
         loop {
             match listener.accept().await {
                 Ok((stream, _)) => {
-                    drop(tokio::spawn(self.clone().serve(Connection::new(stream), door)))
+                    drop(tokio::spawn(self.clone().serve(Connection::new(stream), kind)))
                 }
                 Err(error) => {
                     tracing::error!("accepting a connection: {error}");
@@ -56,27 +60,24 @@ impl Server {
         }
     }
 
-    /// Changes the count of a user's connections, and returns it.
-    fn count(&self, key: (Door, u32), change: i32) -> u32 {
-        let mut open = self.open.lock().unwrap_or_else(PoisonError::into_inner);
-        let count = open.remove(&key).unwrap_or(0).saturating_add_signed(change);
-        open.extend((count > 0).then_some((key, count)));
-        count
-    }
-
-    async fn serve(self: Arc<Self>, mut connection: Connection, door: Door) {
+    async fn serve(self: Arc<Self>, mut connection: Connection, kind: SocketKind) {
         let Ok(caller) = connection.caller() else { return };
-        let result = if self.count((door, caller.uid), 1) > door.limit() {
-            Err(anyhow::anyhow!("this user has {} connections open already", door.limit()))
-        } else if door == Door::Control {
-            self.serve_person(&mut connection, &caller).await
-        } else {
-            self.serve_agent(&mut connection, &caller).await
+        let share = match kind {
+            SocketKind::Control => Share::Connections,
+            SocketKind::Agent => Share::AgentConnections,
+        };
+        let (result, _portion) = match (self.fairness.shares.take(caller.uid, share, 1), kind) {
+            (Err(error), _) => (Err(error), None),
+            (Ok(it), SocketKind::Control) => {
+                (self.serve_person(&mut connection, &caller).await, Some(it))
+            }
+            (Ok(it), SocketKind::Agent) => {
+                (self.serve_agent(&mut connection, &caller).await, Some(it))
+            }
         };
         if let Err(error) = result {
             let _ = connection.send(&Reply::Failed(format!("{error:#}"))).await;
         }
-        self.count((door, caller.uid), -1);
     }
 
     async fn serve_agent(
@@ -84,17 +85,15 @@ impl Server {
         connection: &mut Connection,
         caller: &Caller,
     ) -> anyhow::Result<()> {
-        while let Some(request) = connection.receive().await? {
-            let reply = {
-                let mut controller = self.controller.lock();
-                let scope = controller.require_scope(caller)?;
-                match request {
-                    AgentRequest::Subagent(new) => {
-                        done(controller.enter_subagent(caller, scope, new)?)
-                    }
-                    AgentRequest::Context => done(&controller.agent_of(scope).record.context),
-                    AgentRequest::Denials => done(controller.denials_of(scope)),
-                }
+        while let Some((request, _portion)) = connection.receive(caller.uid, &self.fairness).await?
+        {
+            let reply = match request {
+                AgentRequest::Subagent(new) => done(
+                    while_connected(connection, self.controller.enter_subagent(caller, new))
+                        .await?,
+                ),
+                AgentRequest::Context => done(self.controller.lock().context_of(caller)?),
+                AgentRequest::Denials => done(self.controller.denials_of(caller).await?),
             };
             connection.send(&reply?).await?;
         }
@@ -106,13 +105,20 @@ impl Server {
         connection: &mut Connection,
         caller: &Caller,
     ) -> anyhow::Result<()> {
-        let Some(request) = connection.receive().await? else { return Ok(()) };
+        let Some((request, portion)) = connection.receive(caller.uid, &self.fairness).await? else {
+            return Ok(());
+        };
+        let (controller, uid) = (self.controller.clone(), caller.uid);
         // The floor keeps guarded processes out, but not in audit mode.
-        let guarded = self.controller.lock().scope_of(caller)?.is_some();
+        let guarded = controller.lock().scope_of(caller)?.is_some();
         ensure!(!guarded, "a guarded process can't control the guard; use `run --subagent`");
+        let for_root = matches!(request, Request::Reload | Request::Unload { .. } | Request::Yield);
+        ensure!(uid == 0 || !for_root, "only root may do that");
         let reply = match request {
             Request::Run { agent, child } => {
-                let (serial, notices) = self.controller.lock().start(caller, agent, child)?;
+                let (serial, notices) =
+                    while_connected(connection, controller.start(caller, agent, child)).await?;
+                drop(portion);
                 for notice in notices {
                     connection.send(&Reply::Notice(notice)).await?;
                 }
@@ -122,41 +128,56 @@ impl Server {
             Request::Events { filter, follow } => {
                 return self.list_events(connection, caller, filter, follow).await;
             }
-            Request::Approvals(call) => {
-                let approvals = self.controller.lock().approvals.clone();
-                Reply::Done(approvals.handle(caller.uid, call).await?)
+            Request::Status => {
+                return self.send_long(connection, uid, move || Ok(controller.status(uid))).await;
             }
-            request => self.answer(caller, request)?,
+            Request::Stack { id } => {
+                return self
+                    .send_long(connection, uid, move || controller.lock().stack_of(uid, &id))
+                    .await;
+            }
+            Request::Approvals(call) => done(controller.shared.approvals.handle(uid, call).await?),
+            Request::Attach { agent, cgroup } => {
+                done(controller.attach(caller, agent, cgroup).await?)
+            }
+            Request::Detach { id } => done(controller.detach(uid, &id).await?),
+            Request::Reload => done(controller.reload().await?),
+            Request::Kill { id } => done(controller.lock().kill(uid, &id)?),
+            Request::Override { id, time, reason } => {
+                done(controller.override_for(uid, &id, time, &reason).await?)
+            }
+            Request::Unload { force } => done(controller.unload(force).await?),
+            Request::Prove => {
+                controller.prove().await?;
+                let speed = controller.lock().speed();
+                return self.send_long(connection, uid, speed).await;
+            }
+            Request::Yield => done(controller.give_way()),
+            Request::Finish => bail!("the request is out of place"),
         };
-        connection.send(&reply).await
+        connection.send(&reply?).await
     }
 
-    fn answer(&self, caller: &Caller, request: Request) -> anyhow::Result<Reply> {
-        let mut controller = self.controller.lock();
-        let for_root = matches!(request, Request::Reload | Request::Unload { .. } | Request::Yield);
-        ensure!(caller.uid == 0 || !for_root, "only root may do that");
-        match request {
-            Request::Attach { agent, cgroup } => done(controller.attach(caller, agent, &cgroup)?),
-            Request::Detach { id } => done(controller.detach(caller.uid, &id)?),
-            Request::Status => done(controller.status(caller.uid)),
-            Request::Stack { id } => done(controller.stack_of(caller.uid, &id)?),
-            Request::Reload => done(controller.reload()?),
-            Request::Kill { id } => done(controller.kill(caller.uid, &id)?),
-            Request::Override { id, time, reason } => {
-                done(controller.override_for(caller.uid, &id, time, &reason)?)
-            }
-            Request::Unload { force } => done(controller.unload(force)?),
-            Request::Prove => controller.prove().and_then(|()| done(controller.speed()?)),
-            Request::Yield => done(controller.give_way()),
-            _ => bail!("the request is out of place"),
-        }
+    /// Works out an answer and writes it down off the event loop.
+    async fn send_long<T: Serialize>(
+        &self,
+        connection: &mut Connection,
+        uid: u32,
+        answer: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<()> {
+        let line = self
+            .controller
+            .shared
+            .readers
+            .on_thread(uid, || anyhow::Ok(encode(&done(answer()?)?)?));
+        connection.send_line(&line.await??).await
     }
 
     /// Sends events until the client says something or hangs up.
     async fn relay(connection: &mut Connection, events: &mut Subscription) -> anyhow::Result<()> {
         loop {
             tokio::select! {
-                () = connection.stirred() => return Ok(()),
+                () = connection.readable() => return Ok(()),
                 Some(reply) = events.next() => connection.send(&reply).await?,
             }
         }
@@ -171,10 +192,10 @@ impl Server {
         let mut events = self.controller.lock().follow_run(caller.uid, serial)?;
         connection.send(&done(serial)?).await?;
         Self::relay(connection, &mut events).await?;
-        if connection.receive::<Request>().await?.is_none() {
+        if connection.receive::<Request>(caller.uid, &self.fairness).await?.is_none() {
             return Ok(());
         }
-        let end = self.controller.lock().finish_run(serial);
+        let end = self.controller.finish_run(serial).await;
         for reply in events.rest() {
             connection.send(&reply).await?;
         }
@@ -188,7 +209,7 @@ impl Server {
         filter: Filter,
         follow: bool,
     ) -> anyhow::Result<()> {
-        let (log, mut events) = self.controller.lock().follow_log(caller.uid, filter.clone())?;
+        let (log, mut events) = self.controller.follow_log(caller.uid, filter.clone()).await?;
         let mut past = replay(log, caller.uid, filter);
         while let Some(reply) = past.recv().await {
             connection.send(&reply).await?;

@@ -2,190 +2,248 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
-
-use super::library::is_roots;
-use super::records::{AgentRecord, Layer, Record, Role};
-use super::{Caller, Controller};
-use guard_policy::{self as policy, Context};
-use guard_protocol::requests::{NewAgent, PolicyChoice, check_id};
+use guard_protocol::requests::{NewAgent, check_id};
 use guard_sys::cgroup::Cgroup;
-use guard_sys::mounts;
+use guard_sys::mounts::{is_arranged_by_root, namespace_of};
 use guard_sys::process::{Process, cgroup_of};
 use guard_sys::users::User;
 
-impl Controller {
-    /// Where the cgroups of runs lie whose callers are in the root cgroup.
-    pub(super) fn own_cgroups(&self) -> PathBuf {
-        self.cgroup_root.join("agent-guard")
-    }
+use super::lifecycle::{Built, NewScope};
+use super::policies::Policies;
+use super::{Caller, Controller, Handle};
+use crate::library::is_roots;
+use crate::scopes::grants::{Grants, Marks};
+use crate::scopes::records::{AgentRecord, Layer, Record, Role};
+use crate::scopes::{Agent, stack};
+use crate::tables::Purpose;
 
-    pub(super) fn layer(
-        &mut self,
-        choice: PolicyChoice,
-        user: &User,
-        context: &Context,
-        notices: &mut Vec<String>,
-    ) -> anyhow::Result<Layer> {
-        let (policy, source) = match choice {
-            PolicyChoice::Named(name) => {
-                ensure!(policy::is_name(&name), "{name:?} is not the name of a policy");
-                let parsed = self.library.get(&name, notices)?;
-                (self.library.resolve(&parsed, user, context)?, Some(name))
-            }
-            PolicyChoice::Given(policy) => {
-                policy.validate()?;
-                (self.library.share(policy), None)
-            }
-        };
-        Ok(Layer { policy, source, audit: false })
-    }
+/// An agent that has passed every check, with its policies resolved.
+struct Candidate {
+    id: String,
+    record: AgentRecord,
+    layer: Layer,
+    policies: Arc<Policies>,
+    notices: Vec<String>,
+}
 
-    /// Checks what a caller asks for, and resolves its policy and the ceiling.
-    fn vet(
-        &mut self,
-        caller: &Caller,
-        new: NewAgent,
-        notices: &mut Vec<String>,
-    ) -> anyhow::Result<(AgentRecord, Layer)> {
-        self.require_enforcing()?;
+impl Handle {
+    async fn validate(&self, caller: &Caller, new: NewAgent) -> anyhow::Result<Candidate> {
+        self.lock().require_enforcing()?;
         check_id(&new.id)?;
         let uid = new.user.unwrap_or(caller.uid);
         ensure!(caller.uid == 0 || uid == caller.uid, "only root may pass --user");
-        let user = User::with_uid(uid)?;
-        let NewAgent { context, program, events, .. } = new;
-        let mut layer = self.layer(new.policy, &user, &context, notices)?;
+        let user = self.look_up(uid, "the user database", move || User::with_uid(uid)).await?;
+        let (NewAgent { id, context, program, events, .. }, policies) =
+            (new.clone(), self.lock().policies.clone());
+        let (mut layer, notices) = self.layer(&policies, new.policy, &user, &context).await?;
         layer.audit = new.audit;
-        if caller.uid == 0 && layer.source.is_none() && is_roots(layer.policy.files()) {
-            layer.source = new.file.and_then(|file| file.into_os_string().into_string().ok());
+        if caller.uid == 0 && layer.source.is_none() {
+            let policy = layer.policy.clone();
+            let is_roots =
+                self.look_up(0, "the policy's file", move || Ok(is_roots(policy.files()))).await?;
+            layer.source = new
+                .file
+                .filter(|_| is_roots)
+                .and_then(|file| file.into_os_string().into_string().ok());
         }
-        let ceiling = self.library.ceiling(&user, &context)?;
+        let ceiling = self.ceiling(&policies, &user, &context, caller.uid != 0).await?;
         // The program can be run despite every default, the ceiling's too. So under a ceiling
         // only root may name it, and others get the controller's own.
         let trusted = caller.uid == 0 || ceiling.is_none();
         let program = if trusted { program } else { std::env::current_exe().ok() };
-        let (attached, namespaces) = (false, Vec::new());
-        Ok((AgentRecord { user, context, ceiling, attached, namespaces, program, events }, layer))
+        let (attached, namespaces, frozen) = (false, Vec::new(), None);
+        let record =
+            AgentRecord { user, context, ceiling, attached, namespaces, program, events, frozen };
+        Ok(Candidate { id, record, layer, policies, notices })
+    }
+
+    /// Builds a candidate's table. The mounts of `process` name its files too.
+    async fn prepare(
+        &self,
+        candidate: Candidate,
+        process: Option<&Process>,
+    ) -> anyhow::Result<NewScope> {
+        let Candidate { id, mut record, layer, policies, .. } = candidate;
+        let view = {
+            let mut controller = self.lock();
+            controller.refresh_all_mounts();
+            record.namespaces.extend(controller.follow_mounts(process)?);
+            controller.mounts.view(&record.namespaces)
+        };
+        let marks = Marks::default().updated(&self.shared.approvals.active(&record.owner(&id)));
+        let (uid, role) = (record.user.uid, Role::Agent(record.into()));
+        let stack = stack::stack(&role, Some(&layer), stack::base(&policies.floor, &marks))?;
+        self.make_room(uid, None).await?;
+        let table = self.shared.tables.build(uid, &stack, &view, Purpose::NewScope).await?;
+        self.require_resolver(&stack).await?;
+        let agent = Some(Agent::new(view, Grants::new(marks), Some(policies.generation)));
+        Ok(NewScope { id, role, layer: Some(layer), built: Built { stack, table }, agent })
     }
 
     /// Guards a child of the caller, which waits for that. Returns its serial, and any warnings.
-    pub fn start(
-        &mut self,
+    pub async fn start(
+        &self,
         caller: &Caller,
         new: NewAgent,
         child: u32,
     ) -> anyhow::Result<(u32, Vec<String>)> {
         let child = Process::open(child).context("finding the command's process")?;
-        let (status, origin) = (child.status()?, child.cgroup(&self.cgroup_root)?);
-        ensure!(
-            status.parent == caller.process.pid()
-                && caller.process.is_alive()
-                && (caller.uid == 0 || status.uids == [caller.uid; 4])
-                && self.scope_at(&origin).is_none(),
-            "only the caller's own unguarded child can be guarded, from the daemon's PID namespace"
-        );
-        let (id, mut notices) = (new.id.clone(), Vec::new());
-        let (mut agent, layer) = self.vet(caller, new, &mut notices)?;
-        self.refresh_all_mounts();
-        if !self.is_host_namespace(child.examine(mounts::namespace_of)?)
-            && child.examine(mounts::is_arranged_by_root)?
-        {
-            agent.namespaces.extend(self.open_namespace(&child)?);
+        self.lock().require_own_child(caller, &child)?;
+        let is_host = self.lock().mounts.is_host(child.examine(namespace_of)?);
+        let own_mounts = (!is_host && child.examine(is_arranged_by_root)?).then_some(&child);
+        loop {
+            let candidate = self.validate(caller, new.clone()).await?;
+            let (generation, notices) = (candidate.policies.generation, candidate.notices.clone());
+            let scope = self.prepare(candidate, own_mounts).await?;
+            let mut controller = self.lock();
+            // A reload that came meanwhile didn't know of this agent.
+            if controller.policies.generation == generation {
+                controller.follow_mounts(own_mounts)?;
+                return Ok((controller.guard_child(caller, &child, scope)?, notices));
+            }
         }
-        let role = Role::Agent(agent.into());
-        // Inside the caller's cgroup, the agent stays under the limits and the lifetime of its
-        // slice, login and unit.
-        let stem = match origin == self.cgroup_root {
-            true => self.own_cgroups().join(&id),
-            false => origin.join(format!("agent-guard-{id}")),
-        };
-        let serial = self.create(&stem, id, role, Some(layer))?;
-        if let Err(error) = self.admit(serial, &child) {
-            self.reap(serial);
-            return Err(error);
-        }
-        self.feed.expect_run(serial, caller.uid);
-        Ok((serial, notices))
     }
 
-    pub(super) fn admit(&self, serial: u32, process: &Process) -> anyhow::Result<()> {
-        let cgroup = &self.scopes[&serial].record.cgroup;
-        let moved = process.examine(|pid| cgroup.admit(pid));
-        moved.with_context(|| format!("moving the process into {}", cgroup.path.display()))
+    /// Guards an existing cgroup. Returns any warnings.
+    pub async fn attach(
+        &self,
+        caller: &Caller,
+        new: NewAgent,
+        path: PathBuf,
+    ) -> anyhow::Result<Vec<String>> {
+        let cgroup = self.attachable(caller, path).await?;
+        // Root vouches for a container's mounts by attaching it; a user's word isn't enough.
+        let trusted =
+            |it: &Process| caller.uid == 0 || it.examine(is_arranged_by_root).is_ok_and(|is| is);
+        let first =
+            cgroup.processes().into_iter().find_map(|pid| Process::open(pid).ok()).filter(trusted);
+        loop {
+            let mut candidate = self.validate(caller, new.clone()).await?;
+            candidate.record.attached = true;
+            let (generation, notices) = (candidate.policies.generation, candidate.notices.clone());
+            let user = candidate.record.user.clone();
+            let earlier = self.lock().earlier_attachment(&cgroup, &new.id, &user)?;
+            if let Some(agent) = earlier {
+                return self
+                    .replace(agent, candidate.record, candidate.layer)
+                    .await
+                    .map(|()| notices);
+            }
+            let scope = self.prepare(candidate, first.as_ref()).await?;
+            let mut controller = self.lock();
+            if controller.policies.generation == generation
+                && controller.earlier_attachment(&cgroup, &new.id, &user)?.is_none()
+            {
+                controller.follow_mounts(first.as_ref())?;
+                let serial = controller.kernel.serials.next()?;
+                return controller.add(serial, cgroup, scope, true).map(|()| notices);
+            }
+        }
     }
 
     /// The cgroup that a caller may attach: for root any, for others only the one that they are
     /// in and own, as a user's service is.
-    fn attachable(&self, caller: &Caller, path: &Path) -> anyhow::Result<Cgroup> {
+    async fn attachable(&self, caller: &Caller, path: PathBuf) -> anyhow::Result<Cgroup> {
+        let root = &self.shared.cgroup_root;
         if caller.uid != 0 {
-            let own = caller.process.cgroup(&self.cgroup_root)?;
+            let own = caller.process.cgroup(root)?;
             ensure!(
                 own == path && own.metadata()?.uid() == caller.uid,
                 "only root may attach a cgroup, but for a user's service that attaches itself"
             );
         }
-        let cgroup = Cgroup::open(path)?;
+        let cgroup =
+            self.look_up(caller.uid, "the cgroup's path", move || Cgroup::open(&path)).await?;
         let (path, shown) = (&cgroup.path, cgroup.path.display());
-        ensure!(
-            path.starts_with(&self.cgroup_root),
-            "{shown} is outside {}",
-            self.cgroup_root.display()
-        );
-        for vital in [1, std::process::id()].map(|pid| cgroup_of(pid, &self.cgroup_root)) {
+        ensure!(path.starts_with(root), "{shown} is outside {}", root.display());
+        for vital in [1, std::process::id()].map(|pid| cgroup_of(pid, root)) {
             ensure!(!vital?.starts_with(path), "{shown} holds init or the controller itself");
         }
-        ensure!(!path.starts_with(self.own_cgroups()), "{shown} overlaps the guard's own cgroups");
+        ensure!(!path.starts_with(own_cgroups(root)), "{shown} overlaps the guard's own cgroups");
         Ok(cgroup)
     }
+}
 
-    /// Guards an existing cgroup. Returns any warnings.
-    pub fn attach(
+/// Where the cgroups of runs lie whose callers are in the root cgroup.
+pub(super) fn own_cgroups(root: &Path) -> PathBuf {
+    root.join("agent-guard")
+}
+
+impl Controller {
+    /// The number of the process's mount namespace, unless that is the host's or it has ended.
+    fn follow_mounts(&mut self, process: Option<&Process>) -> anyhow::Result<Option<u32>> {
+        let Some(process) = process else { return Ok(None) };
+        self.mounts
+            .follow(process)
+            .or_else(|error| if process.is_alive() { Err(error) } else { Ok(None) })
+    }
+
+    /// Returns the child's cgroup.
+    fn require_own_child(&self, caller: &Caller, child: &Process) -> anyhow::Result<PathBuf> {
+        let (status, origin) = (child.status()?, child.cgroup(&self.shared.cgroup_root)?);
+        ensure!(
+            status.parent == caller.process.pid()
+                && caller.process.is_alive()
+                && (caller.uid == 0 || status.uids == [caller.uid; 4])
+                && self.scopes.at(&origin).is_none(),
+            "only the caller's own unguarded child can be guarded, from the daemon's PID namespace"
+        );
+        Ok(origin)
+    }
+
+    fn guard_child(
         &mut self,
         caller: &Caller,
-        new: NewAgent,
-        path: &Path,
-    ) -> anyhow::Result<Vec<String>> {
-        let cgroup = self.attachable(caller, path)?;
-        // Nothing tells when an attached cgroup is removed.
-        self.reap_all();
-        let (id, mut notices) = (new.id.clone(), Vec::new());
-        let (mut agent, layer) = self.vet(caller, new, &mut notices)?;
-        agent.attached = true;
-
-        // A run that was started in this cgroup keeps its own policy.
-        let overlaps = |other: &Record| {
-            cgroup.path.starts_with(&other.cgroup.path)
-                || (other.cgroup.path.starts_with(&cgroup.path)
-                    && other.agent().is_some_and(|agent| agent.attached))
+        child: &Process,
+        scope: NewScope,
+    ) -> anyhow::Result<u32> {
+        // Inside the caller's cgroup, the agent stays under the limits and the lifetime of its
+        // slice, login and unit.
+        let stem = match self.require_own_child(caller, child)? {
+            origin if origin == self.shared.cgroup_root => own_cgroups(&origin).join(&scope.id),
+            origin => origin.join(format!("agent-guard-{}", scope.id)),
         };
-        let mut records = self.agents.keys().map(|serial| &self.scopes[serial].record);
-        if let Some(other) = records.find(|other| overlaps(other)) {
-            let old = self.agent_of(other.serial).record;
-            if !old.attached || other.cgroup != cgroup || other.id != id || old.user != agent.user {
-                bail!("{} overlaps agent {}", cgroup.path.display(), other.id);
-            }
-            agent.namespaces = old.namespaces.clone();
-            let mut family = self.family(other.serial);
-            (family[0].role, family[0].layer) = (Role::Agent(agent.into()), Some(layer));
-            return self.replace(family).map(|()| notices);
+        let serial = self.create(&stem, scope)?;
+        if let Err(error) = self.admit(serial, child) {
+            self.reap(serial);
+            return Err(error);
         }
+        self.events.expect_run(serial, caller.uid);
+        Ok(serial)
+    }
 
-        self.refresh_all_mounts();
-        let first = cgroup.processes().into_iter().find_map(|pid| Process::open(pid).ok());
-        // Root vouches for a container's mounts by attaching it; a user's word isn't enough.
-        let trusted = |it: &Process| {
-            caller.uid == 0 || it.examine(mounts::is_arranged_by_root).is_ok_and(|is| is)
+    pub(super) fn admit(&self, serial: u32, process: &Process) -> anyhow::Result<()> {
+        let cgroup = &self.scopes[serial].record.cgroup;
+        let moved = process.examine(|pid| cgroup.admit(pid));
+        moved.with_context(|| format!("moving the process into {}", cgroup.path.display()))
+    }
+
+    /// The agent that attaching `cgroup` again would replace. Any other overlap is an error, but a
+    /// run that was started in this cgroup keeps its own policy.
+    fn earlier_attachment(
+        &self,
+        cgroup: &Cgroup,
+        id: &str,
+        user: &User,
+    ) -> anyhow::Result<Option<u32>> {
+        let overlaps = |other: &&Record| {
+            let is_attached = other.agent().is_some_and(|agent| agent.attached);
+            (cgroup.path.starts_with(&other.cgroup.path)
+                || is_attached && other.cgroup.path.starts_with(&cgroup.path))
+                && !other.cgroup.is_gone()
         };
-        if let Some(process) = first.filter(trusted) {
-            match self.open_namespace(&process) {
-                Err(_) if !process.is_alive() => {}
-                number => agent.namespaces.extend(number?),
-            }
+        let Some(other) =
+            self.scopes.agents().map(|agent| &self.scopes[agent.serial].record).find(overlaps)
+        else {
+            return Ok(None);
+        };
+        let old = self.scopes.agent_of(other.serial).record;
+        if !old.attached || other.cgroup != *cgroup || other.id != id || old.user != *user {
+            bail!("{} overlaps agent {}", cgroup.path.display(), other.id);
         }
-        let (slot, serial) = (self.free_slot()?, self.kernel.serials.next()?);
-        let role = Role::Agent(agent.into());
-        self.add(Record { serial, slot, id, cgroup, role, layer: Some(layer) }, true)?;
-        Ok(notices)
+        Ok(Some(other.serial))
     }
 }

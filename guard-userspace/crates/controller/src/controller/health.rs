@@ -8,20 +8,25 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
 use guard_common::limits::MAX_SCOPES;
-use guard_common::maps::{Scope, Tally};
+use guard_common::maps::{Binding, Scope, Tally};
+use guard_policy::text::printable;
+use guard_policy::{Stack, load_text};
+use guard_protocol::services::Figures;
+use guard_sys::cgroup::Cgroup;
+use guard_sys::process::cgroup_of;
 use rustix::fs::{Mode, OFlags};
 
+use super::agents::own_cgroups;
 use super::{Controller, Handle};
-use crate::kernel;
-use crate::metrics::Figures;
-use guard_policy::{Context, Stack, load_text};
-use guard_sys::cgroup::Cgroup;
-use guard_sys::process;
+use crate::library::typical_context;
+use crate::tables::Purpose;
+use crate::{coverage, kernel};
 
 /// How long the series of an ended agent stay, so that a scrape or two see their last values.
 const SERIES_LIFE: Duration = Duration::from_secs(120);
 /// How often the controller looks at what sends no notice of a change.
-const ROUND: Duration = Duration::from_secs(5);
+const TICK: Duration = Duration::from_secs(5);
+const SCAN_TIME: Duration = Duration::from_secs(5);
 
 type Counts = [u64; Tally::COUNTERS];
 
@@ -58,24 +63,19 @@ fn try_reading(cgroup: &Cgroup) -> anyhow::Result<Option<i32>> {
 }
 
 impl Controller {
-    /// Provokes a real denial, in a scope whose policy allows nothing.
-    pub fn prove(&mut self) -> anyhow::Result<()> {
-        let context = Context { home: "/".into(), ..Context::default() };
-        let policy =
-            load_text("probe", "version = 1", &self.config.policy_dir)?.resolve(&context)?;
+    /// Provokes a real denial, in a scope with this table.
+    fn provoke(&mut self, binding: Binding) -> anyhow::Result<()> {
         // One that a crash left behind is used again.
-        let cgroup = Cgroup::create(self.own_cgroups().join("probe"))?;
+        let cgroup = Cgroup::create(own_cgroups(&self.shared.cgroup_root).join("probe"))?;
         let stale =
             self.kernel.scopes.used_slots().find(|&it| self.kernel.scopes.guards(it, cgroup.id));
         stale.into_iter().for_each(|slot| self.kernel.scopes.remove(slot));
-        let (slot, view) = (self.free_slot()?, self.view_of(&[]));
-        let binding = self.table(&Stack::of(policy), &view)?;
+        let slot = self.free_slot()?;
         let scope = Scope { cgroup_id: cgroup.id, binding, agent_slot: slot, ..Scope::default() };
         let result =
             self.kernel.scopes.insert(slot, scope, true).and_then(|()| try_reading(&cgroup));
         let counted: u64 = self.kernel.scopes.tallies(slot).iter().sum();
         self.kernel.scopes.remove(slot);
-        self.kernel.tables.release(binding);
         let _ = cgroup.remove();
         match result.context("testing the guard")? {
             Some(libc::EACCES) if counted > 0 => Ok(()),
@@ -84,7 +84,7 @@ impl Controller {
         }
     }
 
-    pub fn speed(&self) -> anyhow::Result<String> {
+    pub fn speed(&self) -> impl FnOnce() -> anyhow::Result<String> + Send + 'static {
         self.kernel.speed()
     }
 
@@ -100,7 +100,7 @@ impl Controller {
     }
 
     pub fn is_enforcing(&mut self) -> bool {
-        let mut records = self.scopes.values().map(|scope| &scope.record);
+        let mut records = self.scopes.iter().map(|scope| &scope.record);
         let loose = records.find(|it| !self.kernel.scopes.guards(it.slot, it.cgroup.id));
         let result = self.require_enforcing().and_then(|()| match loose {
             Some(record) => {
@@ -118,7 +118,7 @@ impl Controller {
     }
 
     fn series(&self, agent: u32) -> ((String, String), Counts) {
-        let scope = &self.scopes[&agent];
+        let scope = &self.scopes[agent];
         let labels = (scope.record.id.clone(), scope.stack.layers[0].name().to_owned());
         (labels, self.kernel.scopes.tallies(scope.record.slot))
     }
@@ -140,10 +140,9 @@ impl Controller {
         *at = Instant::now();
     }
 
-    pub fn figures(&mut self) -> Figures {
-        self.reap_all();
+    fn figures(&mut self) -> Figures {
         let mut denials: BTreeMap<(String, String), Counts> = BTreeMap::new();
-        for (labels, counts) in self.agents.keys().map(|&agent| self.series(agent)) {
+        for (labels, counts) in self.scopes.agents().map(|agent| self.series(agent.serial)) {
             add(denials.entry(labels).or_insert([0; _]), &counts);
         }
         let ended = &mut self.health.ended;
@@ -151,41 +150,100 @@ impl Controller {
         for (labels, (counts, _)) in ended {
             add(denials.entry(labels.clone()).or_insert([0; _]), counts);
         }
-        let guarded = |pid| {
-            process::cgroup_of(pid, &self.cgroup_root)
-                .map_or(true, |it| self.scope_at(&it).is_some())
-        };
+        let services = self.shared.supervisor.report().into_iter();
         Figures {
-            denials,
-            unguarded: crate::coverage::unguarded_agents(guarded),
-            agents: self.agents.len(),
+            denials: denials.into_iter().map(|(labels, counts)| (labels, counts.into())).collect(),
+            unguarded: Vec::new(),
+            agents: self.scopes.agents().count(),
+            frozen_agents: self.frozen().len(),
             events_lost: self.kernel.scopes.lost_reports(),
-            log_errors: self.feed.log_errors(),
+            log_errors: self.events.log_errors(),
             reloads: self.health.reloads,
             failed_reloads: self.health.failed_reloads,
-            approvals_pending: self.approvals.pending_count(),
-            policies: self.library.hashes(),
+            tables_compiled: self.shared.tables.compiled(),
+            approvals_pending: self.shared.approvals.pending_count(),
+            policies: self.policies.library.hashes(),
             enforcing: self.is_enforcing(),
+            services: services
+                .map(|(service, fault, restarts)| (service, fault.is_none(), restarts))
+                .collect(),
+            exhausted_shares: self.shared.shares.exhausted(),
         }
     }
 
-    fn make_round(&mut self) {
-        self.feed.expire();
-        if !self.is_idle() {
-            self.reap_all();
-            self.refresh_all_mounts();
-            self.is_enforcing();
-        }
+    /// The id of each frozen agent, and the cause.
+    pub(super) fn frozen(&self) -> Vec<(String, String)> {
+        self.scopes
+            .agents()
+            .filter_map(|it| Some((it.id.to_owned(), it.record.frozen.clone()?)))
+            .collect()
+    }
+
+    /// A line for each thing that is wrong. Any local user can read them, so they name no path.
+    pub(super) fn faults(&mut self) -> Vec<String> {
+        let lost = (!self.is_enforcing()).then(|| "not enforcing".to_owned());
+        let services =
+            self.shared.supervisor.report().into_iter().filter(|(_, fault, _)| fault.is_some());
+        let services =
+            services.map(|(service, ..)| format!("the {} service is down", service.name()));
+        let frozen =
+            self.frozen().into_iter().map(|(id, _)| format!("agent {} is frozen", printable(&id)));
+        let shares = self.shared.shares.exhausted().into_iter();
+        let shares = shares.map(|(uid, share)| format!("uid {uid} has used up its share: {share}"));
+        lost.into_iter().chain(services).chain(frozen).chain(shares).collect()
     }
 }
 
 impl Handle {
+    /// Shows that the guard enforces, with a policy that allows nothing.
+    pub async fn prove(&self) -> anyhow::Result<()> {
+        let policy = load_text("probe", "version = 1", "/".as_ref())?.resolve(&typical_context())?;
+        let view = self.lock().mounts.view(&[]);
+        let table = self
+            .shared
+            .tables
+            .build(0, &Stack::of(policy).into(), &view, Purpose::Replacement)
+            .await?;
+        self.lock().provoke(table.binding)
+    }
+
+    pub(super) async fn figures(&self) -> anyhow::Result<Figures> {
+        self.sweep_agents().await?;
+        let this = self.clone();
+        let is_guarded = move |pid| {
+            cgroup_of(pid, &this.shared.cgroup_root)
+                .map_or(true, |it| this.lock().scopes.at(&it).is_some())
+        };
+        // Reading a command line waits for the process's memory, which its user can keep locked.
+        let scan = self.shared.scans.on_thread(0, || coverage::unguarded_agents(is_guarded));
+        let found = tokio::time::timeout(SCAN_TIME, scan).await.unwrap_or_else(|_| {
+            tracing::error!("can't look for unguarded agents: /proc doesn't answer");
+            Ok(Vec::new())
+        })?;
+        let unguarded =
+            found.into_iter().map(|(program, count)| (program.to_owned(), count)).collect();
+        Ok(Figures { unguarded, ..self.lock().figures() })
+    }
+
+    async fn tick(&self) {
+        self.shared.resolvers.expire();
+        self.lock().events.expire();
+        if let Err(error) = self.sweep_agents().await {
+            tracing::error!("looking for agents that have ended: {error}");
+        }
+        let mut controller = self.lock();
+        if !controller.is_idle() {
+            controller.refresh_all_mounts();
+            controller.is_enforcing();
+        }
+    }
+
     pub(super) fn watch_health(&self) {
         let handle = self.clone();
         tokio::spawn(async move {
             loop {
-                tokio::time::sleep(ROUND).await;
-                handle.lock().make_round();
+                tokio::time::sleep(TICK).await;
+                handle.tick().await;
             }
         });
     }

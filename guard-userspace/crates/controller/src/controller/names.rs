@@ -1,116 +1,153 @@
 //! Gives each scope with host name rules its resolver.
 
-mod link;
-
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Context;
+use guard_common::maps::{Admission, AdmissionKey};
 use guard_common::report::Reason;
 use guard_common::verdict::{Op, Verdict};
-
-use self::link::{KernelAdmissions, Link, Redirects};
-use super::Controller;
-use super::asking::deadline;
-use crate::approvals::{Standing, Subject};
-use crate::dns::{Approval, Blame, Objection, Resolver, ScopeId, Settings};
-use crate::kernel::Decoded;
-use guard_policy::Target;
+use guard_policy::{Stack, Target};
 use guard_protocol::events::Event;
 use guard_protocol::paths;
+use guard_protocol::services::Service;
+use guard_sys::process::Process;
+
+use super::services::Services;
+use super::{Controller, Handle};
+use crate::approvals::{ActiveApproval, Subject};
+use crate::kernel::{AdmissionMap, Decoded, Redirects};
+use crate::names::{Admissions, Approval, Blame, Host, Names, Objection, ScopeId};
+use crate::reports::describe;
+use crate::scopes::grants::deadline;
 
 /// Where the DNS of a scope goes if it can't be served: the port of the discard service.
 const NOWHERE: u16 = 9;
 
-/// Empty until some scope has host name rules.
-#[derive(Default)]
-pub struct Names(Option<Service>);
-
+/// It exists once some scope has had host name rules.
 #[derive(Clone)]
-struct Service {
-    resolver: Resolver,
+pub struct HostNames {
+    names: Names,
     redirects: Arc<Redirects>,
 }
 
-/// The process that made a look-up, as far as it is known.
-struct Client {
-    pid: u32,
-    uid: Option<u32>,
-    exe: String,
+/// One scope's way back to the controller.
+struct Link {
+    handle: Handle,
+    redirects: Arc<Redirects>,
+    id: ScopeId,
 }
 
-fn approval(standing: &Standing) -> Option<Approval> {
-    let Subject::Connect { target } = &standing.subject else { return None };
-    Approval::new(&standing.id, target, deadline(standing.expires), standing.once)
+impl Host for Link {
+    fn caller(&self, cookie: u64, port: u16) -> Option<u32> {
+        self.redirects.caller(cookie, port)
+    }
+
+    fn is_overridden(&self) -> bool {
+        let controller = self.handle.lock();
+        let agent = controller.scopes.get(self.id.agent);
+        agent.and_then(|it| controller.kernel.scopes.override_left(it.record.slot)).is_some()
+    }
+
+    fn report(&self, pid: u32, objection: Objection) {
+        self.handle.lock().report_lookup(self.id.serial, pid, objection);
+    }
+
+    fn consume(&self, approval: &str) {
+        self.handle.shared.approvals.consume(approval);
+    }
+}
+
+impl Admissions for AdmissionMap {
+    fn keys(&self) -> io::Result<Vec<AdmissionKey>> {
+        self.all_keys()
+    }
+
+    fn insert(&mut self, key: AdmissionKey, admission: Admission) -> io::Result<()> {
+        self.set(key, Some(admission))
+    }
+
+    fn remove(&mut self, key: &AdmissionKey) -> io::Result<()> {
+        self.set(*key, None)
+    }
+}
+
+fn approval(active: &ActiveApproval) -> Option<Approval> {
+    let Subject::Connect { target } = &active.subject else { return None };
+    Approval::new(&active.id, target, deadline(active.expires), active.once)
+}
+
+impl Handle {
+    /// Waits for the resolver if the stack needs it, so that a run hears why it can't work.
+    pub(super) async fn require_resolver(&self, stack: &Stack) -> anyhow::Result<()> {
+        if stack.has_host_rules() {
+            self.lock().host_names()?;
+            let ready = self.shared.supervisor.ready(Service::Resolver).await;
+            ready.context("starting the resolver for host name rules")?;
+        }
+        Ok(())
+    }
 }
 
 impl Controller {
     /// Called when a scope is new or restored, has a new stack, or its approvals have changed.
     pub(super) fn sync_names(&mut self, serial: u32) -> anyhow::Result<()> {
-        let scope = &self.scopes[&serial];
+        let scope = &self.scopes[serial];
         let (id, slot) = (ScopeId { serial, agent: scope.lineage[0] }, scope.record.slot);
         let stack = scope.stack.clone();
-        if !stack.policies().any(|(_, policy)| policy.has_host_rules()) {
+        if !stack.has_host_rules() {
             if self.dns_port(serial) != 0 {
                 // The old table must not be in force for a moment without its host name rules.
-                self.kernel.scopes.bind(slot, scope.binding);
+                self.kernel.scopes.bind(slot, scope.table.binding);
                 self.forget_names(serial);
                 self.kernel.scopes.set_dns_port(slot, 0);
             }
             return Ok(());
         }
-        let (resolver, port) = self.serve_names(id).map_err(|error| {
+        let (names, port) = self.serve_names(id).map_err(|error| {
             // Left to itself, the scope could resolve a name that it is denied.
             self.kernel.scopes.set_dns_port(slot, NOWHERE);
             error.context("starting the resolver for host name rules")
         })?;
-        let standing = self.approvals.standing(&self.agent_of(serial).owner());
-        let bound = resolver.bind(id, stack, standing.iter().filter_map(approval).collect());
+        let active = self.shared.approvals.active(&self.scopes.agent_of(serial).owner());
+        let bound = names.bind(id, stack, active.iter().filter_map(approval).collect());
         self.kernel.scopes.set_dns_port(slot, port);
         bound.context("admitting addresses by host name")
     }
 
     /// The port to which the kernel sends a scope's DNS, or 0.
     fn dns_port(&self, serial: u32) -> u16 {
-        self.scopes.get(&serial).map_or(0, |scope| self.kernel.scopes.dns_port(scope.record.slot))
+        self.scopes.get(serial).map_or(0, |scope| self.kernel.scopes.dns_port(scope.record.slot))
     }
 
-    fn name_service(&mut self) -> anyhow::Result<Service> {
-        if let Some(service) = &self.names.0 {
-            return Ok(service.clone());
+    fn host_names(&mut self) -> anyhow::Result<HostNames> {
+        if let Some(host_names) = &self.names {
+            return Ok(host_names.clone());
         }
-        let settings = Settings {
-            resolv_conf: "/etc/resolv.conf".into(),
-            hosts: "/etc/hosts".into(),
-            directory: Path::new(paths::RUN_DIR).join("names"),
-            server_port: 53,
-        };
-        let (runtime, map) =
-            (tokio::runtime::Handle::current(), KernelAdmissions::of(&self.kernel)?);
+        let (runtime, map) = (tokio::runtime::Handle::current(), Box::new(AdmissionMap::open()?));
         // All scopes of an earlier controller are restored before the first of them comes here.
         let goes_on = |serial| self.dns_port(serial) != 0;
-        let resolver = Resolver::new(runtime, Box::new(map), settings, goes_on)?;
-        Ok(self
-            .names
-            .0
-            .insert(Service { resolver, redirects: Arc::new(Redirects::open()?) })
-            .clone())
+        let directory = Path::new(paths::RUN_DIR).join("names");
+        let redirects = Arc::new(Redirects::open()?);
+        let names = Names::new(runtime, map, "/etc/hosts".into(), directory, goes_on)?;
+        self.shared.supervisor.start(Service::Resolver, Services::Resolver(names.clone()));
+        Ok(self.names.insert(HostNames { names, redirects }).clone())
     }
 
-    /// Makes sure that a scope has its listeners: at the port that an earlier controller gave it,
+    /// Makes sure that a scope has its sockets: at the port that an earlier controller gave it,
     /// if that is free.
-    fn serve_names(&mut self, id: ScopeId) -> anyhow::Result<(Resolver, u16)> {
-        let Service { resolver, redirects } = self.name_service()?;
-        if let Some(port) = resolver.port(id.serial) {
-            return Ok((resolver, port));
+    fn serve_names(&mut self, id: ScopeId) -> anyhow::Result<(Names, u16)> {
+        let HostNames { names, redirects } = self.host_names()?;
+        if let Some(port) = names.port(id.serial) {
+            return Ok((names, port));
         }
-        let (controller, approvals) = (self.this.clone(), self.approvals.clone());
-        let link = Arc::new(Link { controller, approvals, redirects, id });
+        let link = Arc::new(Link { handle: self.handle(), redirects, id });
         let earlier = Some(self.dns_port(id.serial)).filter(|&port| port != NOWHERE).unwrap_or(0);
-        let port = resolver.open(id, self.scopes[&id.serial].stack.clone(), link, earlier)?;
+        let port = names.open(id, self.scopes[id.serial].stack.clone(), link, earlier)?;
         let reserved = self.kernel.reserved_ports.insert(u32::from(port), 0, 0);
-        reserved.inspect_err(|_| drop(resolver.close(id.serial)))?;
-        Ok((resolver, port))
+        reserved.inspect_err(|_| drop(names.close(id.serial)))?;
+        Ok((names, port))
     }
 
     /// Called just before a scope is removed. It may have ended while no controller ran.
@@ -123,29 +160,33 @@ impl Controller {
     }
 
     fn stop_serving_names(&mut self, serial: u32) -> anyhow::Result<()> {
-        let Service { resolver, .. } = self.name_service()?;
-        let port = resolver.port(serial);
-        let closed = resolver.close(serial);
+        let HostNames { names, .. } = self.host_names()?;
+        let port = names.port(serial);
+        let closed = names.close(serial);
         port.map(|port| self.kernel.reserved_ports.remove(&port.into())).transpose()?;
         Ok(closed?)
     }
 
     /// Called for each new event, before an asked one becomes a request for `event.target`.
     /// A connection to an address that the scope looked up is told by the name.
-    pub(super) fn name_host(&self, report: &Decoded, target: Option<&Target>, event: &mut Event) {
+    pub(super) fn name_host(
+        &self,
+        report: &Decoded,
+        stack: &Stack,
+        target: Option<&Target>,
+        event: &mut Event,
+    ) {
         let (Some(&Target::Address(peer)), Op::Connect, Reason::Policy) =
             (target, report.op, report.reason)
         else {
             return;
         };
-        let Some(Service { resolver, .. }) = &self.names.0 else { return };
+        let Some(HostNames { names, .. }) = &self.names else { return };
         let serial = report.head.scope;
-        let policies = self.scopes[&serial].stack.policies();
-        let causes = policies.filter(|(bit, _)| report.head.layers >> bit & 1 != 0);
+        let causes = stack.policies().filter(|(bit, _)| report.head.layers >> bit & 1 != 0);
         // If any layer objects to the address itself, approving the name would not help.
-        let blames: Option<Vec<_>> = causes
-            .map(|(bit, policy)| Some((resolver.blame(serial, peer, bit)?, policy)))
-            .collect();
+        let blames: Option<Vec<_>> =
+            causes.map(|(bit, policy)| Some((names.blame(serial, peer, bit)?, policy))).collect();
         let blames = blames.into_iter().flatten();
         if let Some((blame, policy)) = blames.min_by_key(|(blame, _)| blame.rule.is_none()) {
             (event.target, event.rule, event.reason) = (blame.target, blame.rule, blame.reason);
@@ -153,11 +194,26 @@ impl Controller {
         }
     }
 
-    fn report_lookup(&mut self, serial: u32, client: Client, objection: Objection) {
-        let Some(scope) = self.scopes.get(&serial) else { return };
+    fn report_lookup(&mut self, serial: u32, pid: u32, objection: Objection) {
+        let Some(scope) = self.scopes.get(serial) else { return };
         let Objection { verdict, layer, blame: Blame { target, rule, reason } } = objection;
-        let event = self.event(serial, Op::Connect, verdict, scope.stack.layer(layer));
-        let (pid, uid, exe) = (client.pid, client.uid.unwrap_or(event.uid), client.exe);
+        let event =
+            describe::event(&self.scopes, serial, Op::Connect, verdict, scope.stack.layer(layer));
+        // The pid is the resolver's word, which must not put an event into another user's view.
+        let is_inside = |it: &Process| {
+            it.cgroup(&self.shared.cgroup_root)
+                .is_ok_and(|at| at.starts_with(&scope.record.cgroup.path))
+        };
+        let (mut uid, mut exe) = (event.uid, String::new());
+        if let Some(status) =
+            Process::open(pid).ok().filter(is_inside).and_then(|it| it.status().ok())
+        {
+            let path = std::fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
+            (uid, exe) = (
+                status.uids[0],
+                guard_policy::text::from_bytes(path.as_os_str().as_encoded_bytes()),
+            );
+        }
         let mut event = Event { pid, uid, exe, target, rule, reason, ..event };
         self.count(serial, Op::Connect, verdict);
         if verdict == Verdict::Ask {
@@ -166,6 +222,6 @@ impl Controller {
             self.leave_request(serial, Op::Connect, Some(host), &mut event);
         }
         self.publish(serial, event);
-        self.feed.flush();
+        self.events.flush();
     }
 }

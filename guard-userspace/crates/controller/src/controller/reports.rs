@@ -1,138 +1,307 @@
-//! Empties the ring buffer, folding repeats.
+//! Empties the ring buffer into the queue, and makes events of what waits there, a little at a time.
 
-use std::collections::HashMap;
 use std::os::fd::{AsRawFd, BorrowedFd};
-use std::time::Duration;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
 
+use anyhow::Context;
 use guard_common::limits::{RING_BYTES, SMALL_PAYLOAD};
 use guard_common::report::{Reason, flag};
 use guard_common::verdict::Verdict;
+use guard_policy::Stack;
+use guard_protocol::events::Event;
+use guard_protocol::requests::{Filter, Reply};
+use guard_sys::mounts::View;
 use tokio::io::Interest;
+use tokio::sync::{Notify, oneshot};
 
-use super::{Controller, Handle};
+use super::{Caller, Controller, Handle};
+use crate::events::{Snapshot, Subscription};
 use crate::kernel::Decoded;
 use crate::readiness::Readiness;
-use guard_protocol::events::Event;
+use crate::reports::describe::describe;
+use crate::reports::{Folds, Queue};
 
-/// Reports handled before other work gets its turn.
+/// Reports taken from the ring, and time spent on the queue, before other work gets its turn.
 const BATCH: usize = 64;
-/// Repeats within this time become one event. The first goes out at once.
+const SLICE: Duration = Duration::from_micros(500);
+/// Repeats within this time become one event.
 const FOLD_TIME: Duration = Duration::from_secs(1);
-/// Memory for reports that may yet repeat.
-const FOLD_BYTES: usize = 256 << 10;
+/// How long anybody waits for the events that are queued.
+const CATCH_UP_TIME: Duration = Duration::from_secs(30);
 
-struct Fold {
-    scope: u32,
-    /// Its `count` is that of the repeats so far.
-    event: Event,
-    last: u64,
+enum Item {
+    /// With what its scope had when it was made.
+    Report { scope: u32, bytes: Vec<u8>, stack: Arc<Stack>, view: Arc<View> },
+    /// Somebody waits for this agent's earlier reports.
+    Mark(u32, oneshot::Sender<()>),
+    /// A scope has ended, and its last reports lie before this.
+    Reap(u32),
 }
 
 #[derive(Default)]
-pub struct Folds {
-    open: HashMap<Vec<u8>, Fold>,
-    bytes: usize,
-    timer_set: bool,
+pub struct Reports {
+    queue: Queue<Item>,
+    folds: Folds,
+    wake: Arc<Notify>,
 }
 
 impl Controller {
-    /// Handles up to `limit` reports. Returns whether the ring is empty.
-    fn drain(&mut self, limit: usize) -> bool {
+    /// Sends on an event of a scope. The log has it after the next flush.
+    pub(super) fn publish(&mut self, serial: u32, event: Event) {
+        self.events.publish(self.scopes.get(serial).map_or(&[], |scope| &scope.lineage), event);
+    }
+
+    /// The user and the agent whose queue a scope's reports go into.
+    fn queue_of(&self, serial: u32) -> Option<(u32, u32)> {
+        let agent = self.scopes.get(serial).map(|_| self.scopes.agent_of(serial))?;
+        Some((agent.record.user.uid, agent.serial))
+    }
+
+    fn enqueue(&mut self, (uid, agent): (u32, u32), bytes: usize, item: Item) {
+        self.reports.queue.push(uid, agent, bytes, item);
+        self.reports.wake.notify_one();
+    }
+
+    /// Takes up to `limit` reports from the ring. Returns whether it is empty.
+    fn collect(&mut self, limit: usize) -> bool {
         let mut record = Vec::new();
-        let emptied = (0..limit).any(|_| {
+        (0..limit).any(|_| {
             let Some(item) = self.kernel.ring.next() else { return true };
-            record.clear();
-            record.extend_from_slice(&item);
+            item[..].clone_into(&mut record);
             drop(item);
             match Decoded::new(&record) {
-                Some(report) => self.handle_report(&report),
+                Some(report) => self.sort(&report, &record),
                 None => tracing::error!("the kernel sent a report that this build can't read"),
             }
             false
-        });
-        self.feed.flush();
-        emptied
+        })
     }
 
-    /// Turns everything that was reported before this call into events.
-    pub(super) fn catch_up(&mut self) {
-        self.drain(RING_BYTES as usize / SMALL_PAYLOAD);
-        self.close_folds();
+    /// Takes everything that was reported before this call from the ring.
+    pub(super) fn collect_all(&mut self) {
+        self.collect(RING_BYTES as usize / SMALL_PAYLOAD);
     }
 
-    fn handle_report(&mut self, report: &Decoded) {
-        let serial = report.head.scope;
+    fn sort(&mut self, report: &Decoded, record: &[u8]) {
+        let (scope, queue) = (report.head.scope, self.queue_of(report.head.scope));
         if report.has(flag::LAUNCHED) {
-            return self.finish_launch(serial, report.head.pid);
+            return self.finish_launch(queue.map(|(_, agent)| agent), report.head.pid);
         }
         // The probe's reports have no scope, nor have those that race with a `detach`.
-        let Some(agent) = self.scopes.get(&serial).map(|scope| scope.lineage[0]) else { return };
+        let Some(((uid, agent), state)) = queue.zip(self.scopes.state(scope)) else { return };
         if report.has(flag::GRANT_USED) {
             return self.note_grant_used(agent, report);
         }
-        if let Some(fold) = self.folds.open.get_mut(report.identity) {
-            fold.event.count += 1;
-            fold.last = report.head.time;
+        if self.reports.folds.count(agent, report) {
             return;
         }
-        let (mut event, target) = self.describe(report);
-        if report.has(flag::HELD) {
-            return self.hold(report, event);
+        // A held process would wait for ever without its report.
+        if !report.has(flag::HELD) && !self.reports.queue.has_room(uid, agent) {
+            return self.kernel.scopes.count_lost();
         }
-        self.name_host(report, target.as_ref(), &mut event);
+        let bytes = record[..size_of::<u64>() + report.identity.len()].to_vec();
+        // The table's names caused the verdict. A filesystem that it lacks may have a newer one.
+        let knows = |view: &&Arc<View>| view.filesystem(report.head.target_filesystem).is_some();
+        let view = Some(&state.compiled_view).filter(knows).unwrap_or(&state.view).clone();
+        let stack = self.scopes[scope].stack.clone();
+        self.enqueue((uid, agent), bytes.len(), Item::Report { scope, bytes, stack, view });
+    }
+
+    /// Works on the queue for a moment. Returns whether it is empty.
+    fn work(&mut self) -> bool {
+        let started = Instant::now();
+        while let Some(item) = self.reports.queue.pop() {
+            match item {
+                Item::Report { bytes, stack, view, .. } => {
+                    Decoded::new(&bytes)
+                        .into_iter()
+                        .for_each(|it| self.make_event(&it, &stack, &view));
+                }
+                Item::Mark(agent, waiter) => (self.close_folds(agent), drop(waiter)).0,
+                Item::Reap(serial) => drop(self.reap(serial)),
+            }
+            if started.elapsed() > SLICE {
+                return false;
+            }
+        }
+        self.events.flush();
+        true
+    }
+
+    fn make_event(&mut self, report: &Decoded, stack: &Stack, view: &View) {
+        let serial = report.head.scope;
+        let Some((_, agent)) = self.queue_of(serial) else {
+            return self.kernel.scopes.count_lost();
+        };
+        if self.reports.folds.count(agent, report) {
+            return;
+        }
+        let (mut event, target) = describe(&self.scopes, report, stack, view);
+        if report.has(flag::HELD) {
+            return self.hold(report, view, event);
+        }
+        self.name_host(report, stack, target.as_ref(), &mut event);
         if report.verdict == Verdict::Ask {
             self.leave_request(serial, report.op, target, &mut event);
             return self.publish(serial, event);
         }
         if report.reason == Reason::UnknownFilesystem {
-            self.refresh_changed_mounts();
-            let _ = self.adopt_namespace(agent, report.head.pid);
+            self.learn_filesystem(agent, report.head.pid);
         }
-        self.open_fold(report, &event);
-        self.publish(serial, event);
-    }
-
-    fn open_fold(&mut self, report: &Decoded, event: &Event) {
-        if self.folds.bytes > FOLD_BYTES {
-            self.close_folds();
-        }
-        let fold =
-            Fold { scope: report.head.scope, event: Event { count: 0, ..event.clone() }, last: 0 };
-        self.folds.bytes += report.identity.len();
-        self.folds.open.insert(report.identity.to_vec(), fold);
-        if !std::mem::replace(&mut self.folds.timer_set, true) {
+        if !self.reports.folds.has(agent) {
             let handle = self.handle();
             tokio::spawn(async move {
                 tokio::time::sleep(FOLD_TIME).await;
-                let mut controller = handle.lock();
-                controller.folds.timer_set = false;
-                controller.close_folds();
+                handle.lock().close_folds(agent);
             });
+        }
+        let is_full = self.reports.folds.open(agent, report, &event);
+        self.publish(serial, event);
+        if is_full {
+            self.close_folds(agent);
         }
     }
 
-    fn close_folds(&mut self) {
-        self.folds.bytes = 0;
-        let folds = std::mem::take(&mut self.folds.open).into_values();
-        let mut repeated: Vec<Fold> = folds.filter(|fold| fold.event.count > 0).collect();
-        repeated.sort_by_key(|fold| fold.last);
-        for Fold { scope, event, last } in repeated {
-            self.publish(scope, Event { time: super::describe::time_of(last), ..event });
+    pub(super) fn close_folds(&mut self, agent: u32) {
+        for (scope, event) in self.reports.folds.close(agent) {
+            self.publish(scope, event);
         }
-        self.feed.flush();
+        self.events.flush();
+    }
+
+    /// If reports of a scope or those below it wait, has it reaped after them, and says so.
+    pub(super) fn reap_after_reports(&mut self, serial: u32) -> bool {
+        self.collect_all();
+        let Some((uid, agent)) = self.queue_of(serial) else { return false };
+        let (mut waits, mut is_queued) = (false, false);
+        for item in self.reports.queue.waiting(uid, agent) {
+            match *item {
+                Item::Report { scope, .. } => {
+                    waits |= self.scopes.get(scope).is_some_and(|it| it.lineage.contains(&serial))
+                }
+                Item::Reap(other) => is_queued |= other == serial,
+                Item::Mark(..) => {}
+            }
+        }
+        if waits && !is_queued {
+            self.enqueue((uid, agent), 0, Item::Reap(serial));
+        }
+        waits
+    }
+
+    /// Counts the reports that no controller will make events of.
+    pub(super) fn abandon_reports(&mut self) {
+        while let Some(item) = self.reports.queue.pop() {
+            if let Item::Report { .. } = item {
+                self.kernel.scopes.count_lost();
+            }
+        }
+        self.scopes.agent_serials().into_iter().for_each(|agent| self.close_folds(agent));
+    }
+
+    /// The denials of an agent that events should have told of.
+    pub(super) fn denials_told(&self, agent: u32) -> u64 {
+        let counted: u64 = self.kernel.scopes.tallies(self.scopes[agent].record.slot).iter().sum();
+        counted.saturating_sub(self.scopes.state(agent).map_or(0, |it| it.settled))
+    }
+
+    pub fn follow_run(&mut self, uid: u32, agent: u32) -> anyhow::Result<Subscription> {
+        if let Some((user, _)) = self.queue_of(agent).filter(|&(_, serial)| serial == agent) {
+            self.events.expect_run(agent, user);
+        }
+        self.events.follow_run(uid, agent)
+    }
+
+    /// The recent events of the agents that `uid` may see, oldest first.
+    pub(super) fn denials_for(&self, uid: u32) -> Vec<Event> {
+        self.events.recent_of(self.scopes.visible_to(uid).map(|agent| agent.serial))
     }
 }
 
 impl Handle {
+    /// Waits until all that these agents did before this call has become events.
+    pub(super) async fn catch_up(&self, agents: &[u32]) {
+        let mut marks = Vec::new();
+        {
+            let mut controller = self.lock();
+            controller.collect_all();
+            for &agent in agents {
+                match controller.queue_of(agent) {
+                    Some((uid, _)) if controller.reports.queue.waiting(uid, agent).len() > 0 => {
+                        let (mark, passed) = oneshot::channel();
+                        controller.enqueue((uid, agent), 0, Item::Mark(agent, mark));
+                        marks.push(passed);
+                    }
+                    _ => controller.close_folds(agent),
+                }
+            }
+        }
+        let all = async {
+            for passed in marks {
+                let _ = passed.await;
+            }
+        };
+        let _ = tokio::time::timeout(CATCH_UP_TIME, all).await;
+    }
+
+    pub(super) async fn catch_up_for(&self, uid: u32) {
+        let agents: Vec<u32> =
+            self.lock().scopes.visible_to(uid).map(|agent| agent.serial).collect();
+        self.catch_up(&agents).await;
+    }
+
+    /// The command of a run has exited. Every event so far is queued for it when this returns.
+    pub async fn finish_run(&self, agent: u32) -> Reply {
+        self.catch_up(&[agent]).await;
+        let mut controller = self.lock();
+        let live = (!controller.reap(agent)).then(|| controller.denials_told(agent));
+        let ended = controller.events.finish_run(agent);
+        Reply::End {
+            denials: live.or(ended).unwrap_or(0),
+            last: self.shared.options.transient && controller.is_idle(),
+        }
+    }
+
+    /// The log so far, and everything after it.
+    pub async fn follow_log(
+        &self,
+        uid: u32,
+        filter: Filter,
+    ) -> anyhow::Result<(Snapshot, Subscription)> {
+        self.catch_up_for(uid).await;
+        let events = &mut self.lock().events;
+        events.flush();
+        Ok((
+            Snapshot::take(&self.shared.config.log).context("reading the log")?,
+            events.follow(uid, filter),
+        ))
+    }
+
+    /// The recent events of the caller's scope and those below it, oldest first.
+    pub async fn denials_of(&self, caller: &Caller) -> anyhow::Result<Vec<Arc<Event>>> {
+        let (scope, agent) = {
+            let controller = self.lock();
+            controller
+                .require_scope(caller)
+                .map(|scope| (scope, controller.scopes[scope].lineage[0]))?
+        };
+        self.catch_up(&[agent]).await;
+        Ok(self.lock().events.recent_below(agent, scope))
+    }
+
     pub(super) fn watch_reports(&self) -> anyhow::Result<()> {
         let controller = self.lock();
         // SAFETY: the ring's descriptor stays open while the controller is locked.
         let ring = unsafe { BorrowedFd::borrow_raw(controller.kernel.ring.as_raw_fd()) };
         let ring = Readiness::of(ring, Interest::READABLE)?;
-        let handle = self.clone();
+        let (wake, handle) = (controller.reports.wake.clone(), self.clone());
         tokio::spawn(async move {
-            while ring.changed().await {
-                while !handle.lock().drain(BATCH) {
+            let step = |mut controller: std::sync::MutexGuard<Controller>| {
+                controller.collect(BATCH) & controller.work()
+            };
+            while tokio::select! { open = ring.changed() => open, () = wake.notified() => true } {
+                while !step(handle.lock()) {
                     tokio::task::yield_now().await;
                 }
             }

@@ -1,86 +1,155 @@
 //! `run --subagent`. A harness starts thousands of short commands, so their scopes are reused.
 
-use anyhow::ensure;
+use anyhow::{Context as _, ensure};
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
-
-use super::records::{Layer, Role};
-use super::{Caller, Controller};
+use guard_policy::Context;
 use guard_protocol::requests::{NewSubagent, check_id};
 
-/// Subagents of one agent at one time, so that no agent can use up the machine's scopes.
-const MAX_SUBAGENTS: usize = 1024;
+use super::lifecycle::{Built, MAX_SUBAGENTS, NewScope};
+use super::{Caller, Controller, Handle};
+use crate::scopes::records::{Layer, Role};
+use crate::scopes::stack;
+use crate::tables::Purpose;
+
 /// Beyond this many, the least recently used empty ones are removed.
 const KEPT_SUBAGENTS: usize = 64;
+/// With many at work, looking at all of them for each new one would take quadratic time.
+const GLANCE: usize = 4;
 
-impl Controller {
-    /// Moves the caller from scope `parent` into a subagent. Returns the subagent's path.
-    pub fn enter_subagent(
-        &mut self,
+impl Handle {
+    /// Moves the caller from its scope into a subagent. Returns the subagent's path.
+    pub async fn enter_subagent(
+        &self,
         caller: &Caller,
-        parent: u32,
         new: NewSubagent,
     ) -> anyhow::Result<Option<String>> {
         let NewSubagent { id, kind, policy, audit } = new;
         std::iter::once(&id).chain(&kind).try_for_each(|id| check_id(id))?;
-        let lineage = &self.scopes[&parent].lineage;
-        ensure!(
-            lineage.len() <= MAX_SUBAGENT_DEPTH,
-            "subagents nest at most {MAX_SUBAGENT_DEPTH} deep"
-        );
-        let agent = lineage[0];
-        let mut layer = None;
-        if let Some(choice) = policy {
-            let record = self.agent_of(parent).record;
-            let (user, context) = (record.user.clone(), record.context.clone());
-            layer = Some(Layer { audit, ..self.layer(choice, &user, &context, &mut Vec::new())? });
-        }
+        loop {
+            let (parent, agent, user, context, policies) = {
+                let controller = self.lock();
+                let parent = controller.require_scope(caller)?;
+                let depth = controller.scopes[parent].lineage.len();
+                ensure!(
+                    depth <= MAX_SUBAGENT_DEPTH,
+                    "subagents nest at most {MAX_SUBAGENT_DEPTH} deep"
+                );
+                let agent = controller.scopes.agent_of(parent);
+                let (user, context) = (agent.record.user.clone(), agent.record.context.clone());
+                (parent, agent.serial, user, context, controller.policies.clone())
+            };
+            let mut layer = None;
+            if let Some(choice) = policy.clone() {
+                layer = Some(Layer {
+                    audit,
+                    ..self.layer(&policies, choice, &user, &context).await?.0
+                });
+            }
+            let wanted = Wanted { caller, parent, id: &id, kind: kind.as_deref(), layer };
+            if let Some(path) = self.lock().enter_known(&wanted)? {
+                return Ok(Some(path));
+            }
 
-        let known = self.agents[&agent].subagents.iter().copied().rfind(|serial| {
+            // While this holds the turn, no rebuild changes the parent's stack.
+            let _turn = self.turn_of(agent).await?;
+            self.make_room(user.uid, Some(agent)).await?;
+            let role = Role::Subagent { parent, kind: kind.clone() };
+            let (stack, view) = {
+                let scopes = &self.lock().scopes;
+                let (parent, agent) =
+                    scopes.get(parent).zip(scopes.state(agent)).context("the caller has ended")?;
+                (
+                    stack::stack(&role, wanted.layer.as_ref(), (*parent.stack).clone())?,
+                    agent.compiled_view.clone(),
+                )
+            };
+            let table =
+                self.shared.tables.build(user.uid, &stack, &view, Purpose::NewScope).await?;
+            self.require_resolver(&stack).await?;
+
+            let mut controller = self.lock();
+            if let Some(path) = controller.enter_known(&wanted)? {
+                return Ok(Some(path));
+            }
+            if controller.policies.generation == policies.generation {
+                let (id, layer, built) = (id.clone(), wanted.layer, Built { stack, table });
+                return controller.enter_new(
+                    caller,
+                    parent,
+                    NewScope { id, role, layer, built, agent: None },
+                );
+            }
+        }
+    }
+}
+
+struct Wanted<'a> {
+    caller: &'a Caller,
+    parent: u32,
+    id: &'a str,
+    kind: Option<&'a str>,
+    layer: Option<Layer>,
+}
+
+impl Controller {
+    /// What the caller's policies were resolved for.
+    pub fn context_of(&self, caller: &Caller) -> anyhow::Result<&Context> {
+        Ok(&self.scopes.agent_of(self.require_scope(caller)?).record.context)
+    }
+
+    /// Moves the caller into the subagent if it exists, and returns its path.
+    fn enter_known(&mut self, wanted: &Wanted) -> anyhow::Result<Option<String>> {
+        // Another of its connections may have moved it into a narrower scope, which it must not leave.
+        ensure!(
+            self.require_scope(wanted.caller)? == wanted.parent,
+            "the caller has moved to another subagent"
+        );
+        let subagents = self.scopes.state(wanted.parent).map_or(&[][..], |agent| &agent.subagents);
+        let known = subagents.iter().copied().rfind(|&serial| {
             let record = &self.scopes[serial].record;
-            record.id == id
-                && record.parent() == Some(parent)
-                && record.kind() == kind.as_deref()
-                && record.layer == layer
+            record.id == wanted.id
+                && record.parent() == Some(wanted.parent)
+                && record.kind() == wanted.kind
+                && record.layer == wanted.layer
                 && !record.cgroup.is_gone()
         });
-        let serial = match known {
-            Some(serial) => serial,
-            None => {
-                self.evict_idle(agent, KEPT_SUBAGENTS);
-                ensure!(self.scopes.contains_key(&parent), "the caller has ended");
-                ensure!(
-                    self.agents[&agent].subagents.len() < MAX_SUBAGENTS,
-                    "the limit of {MAX_SUBAGENTS} subagents at once for one agent is reached"
-                );
-                let stem = self.scopes[&parent].record.cgroup.path.join(&id);
-                self.create(&stem, id, Role::Subagent { parent, kind }, layer)?
-            }
+        known.map_or(Ok(None), |serial| self.enter(wanted.caller, serial))
+    }
+
+    fn enter_new(
+        &mut self,
+        caller: &Caller,
+        parent: u32,
+        scope: NewScope,
+    ) -> anyhow::Result<Option<String>> {
+        let subagents = |this: &Self| {
+            this.scopes.state(parent).map(|it| it.subagents.clone()).unwrap_or_default()
         };
-        self.mark_used(agent, serial);
-        self.admit(serial, &caller.process)?;
-        Ok(self.scopes[&serial].path.clone())
-    }
-
-    pub(super) fn mark_used(&mut self, agent: u32, serial: u32) {
-        self.agents.entry(agent).and_modify(|agent| {
-            agent.subagents.retain(|&other| other != serial);
-            agent.subagents.push(serial);
-        });
-    }
-
-    /// Removes empty subagents, least recently used first, until `keep` are left.
-    pub(super) fn evict_idle(&mut self, agent: u32, keep: usize) {
-        // With many at work, looking at all of them for each new one would take quadratic time.
-        const GLANCE: usize = 4;
-        let all = self.agents[&agent].subagents.clone();
-        let limit = if keep == 0 || all.len() >= MAX_SUBAGENTS { all.len() } else { GLANCE };
-        for serial in all.into_iter().take(limit) {
-            if self.agents[&agent].subagents.len() <= keep {
-                return;
-            }
+        let known = subagents(self);
+        for &serial in known.iter().take(GLANCE.min(known.len().saturating_sub(KEPT_SUBAGENTS))) {
             if !self.reap(serial) {
-                self.mark_used(agent, serial);
+                self.scopes.mark_used(serial);
             }
         }
+        ensure!(
+            subagents(self).len() < MAX_SUBAGENTS,
+            "the limit of {MAX_SUBAGENTS} subagents at once for one agent is reached"
+        );
+        let stem = self
+            .scopes
+            .get(parent)
+            .context("the caller has ended")?
+            .record
+            .cgroup
+            .path
+            .join(&scope.id);
+        let serial = self.create(&stem, scope)?;
+        self.enter(caller, serial)
+    }
+
+    fn enter(&mut self, caller: &Caller, serial: u32) -> anyhow::Result<Option<String>> {
+        self.scopes.mark_used(serial);
+        self.admit(serial, &caller.process)?;
+        Ok(self.scopes[serial].path.clone())
     }
 }

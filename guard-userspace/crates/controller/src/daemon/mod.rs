@@ -5,7 +5,6 @@ pub mod transient;
 
 use std::fs::{self, File, TryLockError};
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, bail};
@@ -13,11 +12,9 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use sd_notify::NotifyState;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::approvals::Views;
-use crate::control::{Door, Server};
+use crate::control::{Server, SocketKind};
 use crate::controller::{Handle, Options};
 use crate::kernel::support;
-use crate::metrics;
 use guard_protocol::Client;
 use guard_protocol::config::Config;
 use guard_protocol::paths;
@@ -85,28 +82,18 @@ async fn serve(
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hang_up = signal(SignalKind::hangup())?;
-    let (transient, metrics_address) = (options.transient, config.metrics);
-    let controller = Handle::start(config, options)?;
+    let transient = options.transient;
+    let controller = Handle::open(config, options).await?;
     release_memory();
-
-    // Anybody can take a port first, and that must not keep agents from being guarded.
-    if let Some(address) = metrics_address {
-        match tokio::net::TcpListener::bind(address).await {
-            Ok(listener) => drop(tokio::spawn(
-                axum::serve(listener, metrics::routes(controller.clone())).into_future(),
-            )),
-            Err(error) => tracing::error!("no metrics are served on {address}: {error}"),
-        }
-    }
-    let approvals = controller.lock().approvals.clone();
-    approvals.serve(views(&controller));
+    controller.start_services();
     let server = Server::new(controller.clone());
     let mut own_sockets = Vec::new();
-    for (path, door) in [(paths::AGENT_SOCKET, Door::Agent), (paths::CONTROL_SOCKET, Door::Control)]
+    for (path, kind) in
+        [(paths::AGENT_SOCKET, SocketKind::Agent), (paths::CONTROL_SOCKET, SocketKind::Control)]
     {
         let (listener, file) = inherited.listen(path)?;
         own_sockets.extend(file);
-        tokio::spawn(server.clone().listen(listener, door));
+        tokio::spawn(server.clone().listen(listener, kind));
     }
     if transient {
         transient::serve(controller.clone())?;
@@ -115,30 +102,22 @@ async fn serve(
         notify_systemd();
     }
 
-    let stop = controller.lock().stop.clone();
     loop {
         tokio::select! {
-            _ = hang_up.recv() => drop(controller.lock().reload()),
+            _ = hang_up.recv() => {
+                let controller = controller.clone();
+                tokio::spawn(async move { controller.reload().await });
+            }
             _ = terminate.recv() => break,
             _ = interrupt.recv() => break,
-            () = stop.notified() => break,
+            () = controller.shared.stop.notified() => break,
         }
     }
     drop(own_sockets);
-    controller.lock().shut_down();
+    controller.shut_down().await;
     // Answers and events that are on their way get out.
     tokio::task::yield_now().await;
     Ok(())
-}
-
-fn views(controller: &Handle) -> Views {
-    let (for_status, for_denials) = (controller.clone(), controller.clone());
-    Views {
-        status: Arc::new(move |uid| {
-            serde_json::to_value(for_status.lock().status(uid)).unwrap_or_default()
-        }),
-        denials: Arc::new(move |uid| for_denials.lock().denials_for(uid)),
-    }
 }
 
 fn notify_systemd() {

@@ -83,11 +83,10 @@ pub(super) fn serve(controller: Handle) -> anyhow::Result<()> {
     tokio::spawn(async move {
         let released = || std::io::copy(&mut std::io::stdin(), &mut std::io::sink());
         let _ = tokio::task::spawn_blocking(released).await;
-        let emptied = controller.lock().emptied.clone();
         while !controller.lock().unload_if_unused() {
             // A run that has ended may still be fetching its events, and nothing tells of that.
             let pause = Duration::from_secs(if controller.lock().is_idle() { 1 } else { 3600 });
-            let _ = tokio::time::timeout(pause, emptied.notified()).await;
+            let _ = tokio::time::timeout(pause, controller.shared.emptied.notified()).await;
         }
     });
     Ok(())

@@ -1,12 +1,17 @@
 //! The JSON lines log.
 
+use std::collections::HashMap;
 use std::fs::{self, File, OpenOptions};
 use std::io::{self, BufRead, BufReader, ErrorKind, Read, Take, Write};
 use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
+use std::thread::JoinHandle;
 
 use guard_protocol::config;
 use guard_protocol::events::Event;
+
+use super::kept;
+use crate::sync::lock;
 
 /// `path`, then its rotated files from newest to oldest.
 pub fn log_files(config: &config::Log) -> impl DoubleEndedIterator<Item = PathBuf> {
@@ -16,6 +21,11 @@ pub fn log_files(config: &config::Log) -> impl DoubleEndedIterator<Item = PathBu
     })
 }
 
+/// Every file that the log may make.
+pub fn own_files(config: &config::Log) -> impl Iterator<Item = PathBuf> {
+    log_files(config).chain(kept::files(config))
+}
+
 pub struct Log {
     config: config::Log,
     file: Option<File>,
@@ -23,17 +33,29 @@ pub struct Log {
     /// Events that couldn't be written.
     pub errors: u64,
     failing: bool,
+    /// Bytes of each user's events that rotation spares.
+    share: u64,
+    /// Bytes by uid, since the last rotation.
+    written: HashMap<u32, usize>,
+    sparing: Option<JoinHandle<()>>,
 }
 
 impl Log {
     pub fn new(config: config::Log) -> Self {
-        Self { config, file: None, pending: Vec::new(), errors: 0, failing: false }
+        Self::sparing(config, config::Shares::default().log_bytes)
+    }
+
+    pub(crate) fn sparing(config: config::Log, share: u64) -> Self {
+        let (file, pending, written, sparing) = Default::default();
+        Self { config, file, pending, errors: 0, failing: false, share, written, sparing }
     }
 
     pub fn push(&mut self, event: &Event) {
+        let before = self.pending.len();
         if serde_json::to_writer(&mut self.pending, event).is_ok() {
             self.pending.push(b'\n');
         }
+        *self.written.entry(event.uid).or_default() += self.pending.len() - before;
         if self.pending.len() as u64 >= self.config.max_bytes.min(1 << 20) / 16 {
             self.flush();
         }
@@ -90,15 +112,37 @@ impl Log {
         Ok(file)
     }
 
-    fn rotate(&self) -> io::Result<()> {
-        let files: Vec<PathBuf> = log_files(&self.config).collect();
-        if files.len() == 1 {
-            return fs::remove_file(&files[0]);
-        }
+    fn rotate(&mut self) -> io::Result<()> {
+        // Reading a file takes far less time than filling the next, so this hardly ever waits.
+        self.finish_sparing();
+        let [_, dropped, _] = kept::files(&self.config);
+        let files: Vec<PathBuf> = log_files(&self.config).chain([dropped.clone()]).collect();
         files.windows(2).rev().try_for_each(|pair| match fs::rename(&pair[0], &pair[1]) {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
             result => result,
-        })
+        })?;
+        let busiest = self.written.drain().max_by_key(|&(_, bytes)| bytes).map(|(uid, _)| uid);
+        if dropped.exists() {
+            let (config, share) = (self.config.clone(), self.share);
+            let spare = move || {
+                if let Err(error) = kept::spare(&config, share, busiest) {
+                    tracing::error!("users' older events are rotated away: {error}");
+                    kept::files(&config)[1..].iter().for_each(|file| drop(fs::remove_file(file)));
+                }
+            };
+            self.sparing = Some(std::thread::Builder::new().name("rotate".into()).spawn(spare)?);
+        }
+        Ok(())
+    }
+
+    fn finish_sparing(&mut self) {
+        self.sparing.take().into_iter().for_each(|thread| drop(thread.join()));
+    }
+}
+
+impl Drop for Log {
+    fn drop(&mut self) {
+        self.finish_sparing();
     }
 }
 
@@ -109,8 +153,9 @@ impl Snapshot {
     pub const DAMAGED: &str = "skipped a damaged line of the log";
 
     pub fn take(config: &config::Log) -> io::Result<Self> {
-        let mut files = Vec::new();
-        for path in log_files(config).rev() {
+        let (mut files, [kept, dropped, _]) = (Vec::new(), kept::files(config));
+        let _moving = lock(&kept::MOVING);
+        for path in [kept, dropped].into_iter().chain(log_files(config).rev()) {
             match File::open(path) {
                 Err(error) if error.kind() == ErrorKind::NotFound => {}
                 file => {
@@ -159,6 +204,22 @@ mod tests {
         let config = config::Log { path: dir.path().join("e.jsonl"), max_bytes: 400, keep: 2 };
         write(&config, 0..20);
         assert_eq!(counts(&config), (14..20).map(Some).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn a_flood_leaves_other_users_their_newest_events() {
+        let dir = tempfile::tempdir().unwrap();
+        let config = config::Log { path: dir.path().join("e.jsonl"), max_bytes: 4000, keep: 1 };
+        let event = |uid, count| Event { uid, count, ..Event::default() };
+        let line = serde_json::to_vec(&event(1001, 0)).unwrap().len() as u64 + 1;
+        let mut log = Log::sparing(config.clone(), 3 * line);
+        (0..5).for_each(|count| log.push(&event(1001, count)));
+        (100..1000).for_each(|count| log.push(&event(1000, count)));
+        log.flush();
+        drop(log);
+        let counts: Vec<u64> = counts(&config).into_iter().flatten().collect();
+        assert_eq!((&counts[..3], counts.last()), (&[2, 3, 4][..], Some(&999)));
+        assert!(counts[3] > 900, "{counts:?}");
     }
 
     #[test]

@@ -4,6 +4,7 @@ mod btf;
 mod cast;
 mod hooks;
 mod load;
+mod names;
 pub mod pins;
 mod reports;
 mod scopes;
@@ -23,18 +24,19 @@ use anyhow::Context;
 use aya::maps::{HashMap, Map, MapData, MapError, RingBuf};
 use aya_log::EbpfLogger;
 use guard_common::maps::{
-    Admission, AdmissionKey, Grant, GrantKey, Hold, PROBE_ERRNO, PROBE_IOCTL,
+    Admission, AdmissionKey, Grant, GrantKey, Hold, PROBE_ERRNO, PROBE_IOCTL, Redirect,
 };
 use guard_common::offsets::Offsets;
 use rustix::time::{ClockId, clock_gettime};
 
+pub use self::names::{AdmissionMap, Redirects};
 use self::pins::{Pins, open_map};
 pub use self::reports::Decoded;
-pub use self::scopes::Scopes;
+pub use self::scopes::ScopeMaps;
 pub use self::serials::Serials;
 use self::shortcuts::Shortcuts;
 pub use self::survey::Survey;
-pub use self::tables::Tables;
+pub use self::tables::TableSlots;
 
 /// A layout of guard-common, as aya takes it.
 #[derive(Clone, Copy)]
@@ -47,7 +49,7 @@ macro_rules! plain {
         unsafe impl aya::Pod for Plain<$layout> {}
     )*};
 }
-plain!(Admission, AdmissionKey, Grant, GrantKey, Hold, Offsets);
+plain!(Admission, AdmissionKey, Grant, GrantKey, Hold, Offsets, Redirect);
 
 /// The clock of the kernel's time stamps and expiry times.
 pub fn boot_time() -> Duration {
@@ -74,20 +76,19 @@ fn hash_map<K: aya::Pod, V: aya::Pod>(name: &str) -> anyhow::Result<HashMap<MapD
     Ok(Map::HashMap(open_map(name)?).try_into()?)
 }
 
+pub type GrantMap = HashMap<MapData, Plain<GrantKey>, Plain<Grant>>;
+
 /// The loaded guard.
 pub struct Kernel {
     pub pins: Pins,
-    pub scopes: Scopes,
+    pub scopes: ScopeMaps,
     pub serials: Serials,
-    pub tables: Tables,
     pub ring: RingBuf<MapData>,
     /// By pid.
     pub held: HashMap<MapData, u32, Plain<Hold>>,
-    pub grants: HashMap<MapData, Plain<GrantKey>, Plain<Grant>>,
-    pub admissions: HashMap<MapData, Plain<AdmissionKey>, Plain<Admission>>,
+    pub grants: GrantMap,
     /// Loopback ports that no guarded process may address.
     pub reserved_ports: HashMap<MapData, u32, u8>,
-    filesystems: HashMap<MapData, u32, u32>,
     shortcuts: Shortcuts,
 }
 
@@ -129,8 +130,10 @@ impl Kernel {
     }
 
     /// Which optimisations are in use, in words.
-    pub fn speed(&self) -> anyhow::Result<String> {
-        Ok(self.shortcuts.describe(&btf::Btf::parse(&std::fs::read(support::BTF)?)?))
+    /// The result reads the kernel's BTF, which takes a while.
+    pub fn speed(&self) -> impl FnOnce() -> anyhow::Result<String> + Send + 'static {
+        let shortcuts = self.shortcuts;
+        move || Ok(shortcuts.describe(&btf::Btf::parse(&std::fs::read(support::BTF)?)?))
     }
 
     /// Tells the programs which process answers for held ones, and whose death to notice.
@@ -145,29 +148,37 @@ impl Kernel {
         if !is_active() {
             return Err(support::lsm_inactive().into());
         }
-        let scopes = Scopes::open()?;
         Ok(Self {
             pins,
             shortcuts,
             serials: Serials::open()?,
-            tables: Tables::open(scopes.used_slots().map(|slot| scopes.binding(slot)))?,
-            scopes,
+            scopes: ScopeMaps::open()?,
             ring: Map::RingBuf(open_map("REPORTS")?).try_into()?,
             held: hash_map("HELD")?,
             grants: hash_map("GRANTS")?,
-            admissions: hash_map("ADMISSIONS")?,
             reserved_ports: hash_map("RESERVED_PORTS")?,
-            filesystems: hash_map("FILESYSTEMS")?,
         })
     }
+}
 
-    /// The table key of the filesystem that has this device number now, and whether it is new.
-    pub fn filesystem_key(&mut self, device: u32) -> anyhow::Result<(u32, bool)> {
-        match self.filesystems.get(&device, 0) {
+/// The numbers by which tables know filesystems. Unlike device numbers, they are never reused.
+pub struct FilesystemKeys {
+    by_device: HashMap<MapData, u32, u32>,
+    serials: Serials,
+}
+
+impl FilesystemKeys {
+    pub fn open() -> anyhow::Result<Self> {
+        Ok(Self { by_device: hash_map("FILESYSTEMS")?, serials: Serials::open()? })
+    }
+
+    /// The key of the filesystem that has this device number now, and whether it is new.
+    pub fn of(&mut self, device: u32) -> anyhow::Result<(u32, bool)> {
+        match self.by_device.get(&device, 0) {
             Ok(key) => Ok((key, false)),
             Err(MapError::KeyNotFound) => {
                 let key = self.serials.next()?;
-                self.filesystems.insert(device, key, 0).context("registering a filesystem")?;
+                self.by_device.insert(device, key, 0).context("registering a filesystem")?;
                 Ok((key, true))
             }
             Err(error) => Err(error.into()),

@@ -16,14 +16,14 @@ use super::{boot_time, random};
 
 const SCOPE_WORDS: usize = size_of::<Scope>() / 8;
 
-pub struct Scopes {
+pub struct ScopeMaps {
     control: Shared,
     index: Shared,
     scopes: Shared,
     tallies: Shared,
 }
 
-impl Scopes {
+impl ScopeMaps {
     pub fn open() -> anyhow::Result<Self> {
         Ok(Self {
             control: Shared::of::<Control>(&open_map("CONTROL")?)?,
@@ -39,6 +39,11 @@ impl Scopes {
 
     pub fn lost_reports(&self) -> u64 {
         self.control.field(0, offset_of!(Control, lost)).load(SeqCst)
+    }
+
+    /// Counts a report that was taken from the ring and not made an event.
+    pub fn count_lost(&self) {
+        self.control.field(0, offset_of!(Control, lost)).fetch_add(1, SeqCst);
     }
 
     /// The cgroup that a slot guards, or 0.

@@ -187,12 +187,16 @@ impl PathGlob {
     /// Whether it may cover anything at or below the directory with these names, in any spelling.
     pub fn may_reach(&self, directory: &[&[u8]]) -> bool {
         let fixed = self.names.iter().take_while(|name| **name != Name::AnyDepth);
-        fixed.zip(directory).all(|(name, actual)| match name {
-            Name::Literal(name) if name.is_ascii() && actual.is_ascii() => {
-                actual.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name))
-            }
-            _ => true,
-        })
+        let stops_above = self.end == End::Itself
+            && fixed.clone().count() == self.names.len()
+            && self.names.len() < directory.len();
+        !stops_above
+            && fixed.zip(directory).all(|(name, actual)| match name {
+                Name::Literal(name) if name.is_ascii() && actual.is_ascii() => {
+                    actual.get(..name.len()).is_some_and(|start| start.eq_ignore_ascii_case(name))
+                }
+                _ => true,
+            })
     }
 }
 

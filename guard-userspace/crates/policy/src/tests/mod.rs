@@ -1,6 +1,7 @@
 //! Tests of the policy language, and what they share.
 
 mod automaton;
+mod ceiling;
 mod files;
 mod fuzz;
 mod language;

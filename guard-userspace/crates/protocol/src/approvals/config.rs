@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use serde::de::Error;
-use serde::{Deserialize, Deserializer};
+use serde::{Deserialize, Deserializer, Serialize};
 
 use super::limits::{DEFAULT_TIMEOUT, MAX_TIMEOUT};
 
@@ -20,7 +20,7 @@ pub struct Config {
     pub telegram: Option<Telegram>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Telegram {
     #[serde(deserialize_with = "absolute_path")]
@@ -31,6 +31,9 @@ pub struct Telegram {
     pub users: Vec<i64>,
     #[serde(default = "default_api_url", deserialize_with = "api_url")]
     pub api_url: String,
+    /// An HTTP proxy. Without one, the daemon's `HTTPS_PROXY` and `NO_PROXY` count.
+    #[serde(default, deserialize_with = "proxy_url", skip_serializing_if = "Option::is_none")]
+    pub proxy: Option<String>,
 }
 
 impl Default for Config {
@@ -86,6 +89,14 @@ fn user_ids<'de, D: Deserializer<'de>>(input: D) -> Result<Vec<i64>, D::Error> {
 
 fn default_api_url() -> String {
     "https://api.telegram.org".into()
+}
+
+fn proxy_url<'de, D: Deserializer<'de>>(input: D) -> Result<Option<String>, D::Error> {
+    let text = String::deserialize(input)?;
+    match text.parse::<http::Uri>() {
+        Ok(uri) if matches!(uri.scheme_str(), Some("http" | "https")) => Ok(Some(text)),
+        _ => Err(Error::custom("expected a proxy's URL, such as \"http://proxy.example:3128\"")),
+    }
 }
 
 /// The bot's token is part of every URL, so it may cross a network only under TLS.

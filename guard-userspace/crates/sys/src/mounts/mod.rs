@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, bail};
 use guard_common::table::fs_key;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
-use rustix::fs::{AtFlags, FileType, Mode, OFlags};
+use rustix::fs::{AtFlags, FileType, Mode, OFlags, ResolveFlags, StatxFlags, openat2, statx};
 use sha2::{Digest, Sha256};
 
 pub use self::mountinfo::{Entry, export_path, parse};
@@ -70,8 +70,12 @@ impl Namespace {
         // A removed directory stays empty, and a new one in its place must not take its rules.
         let is_file = || {
             let point = entry.point.strip_prefix("/").unwrap_or(&entry.point);
-            let found = rustix::fs::statat(&self.root, point, AtFlags::SYMLINK_NOFOLLOW);
-            found.is_ok_and(|it| !FileType::from_raw_mode(it.st_mode).is_dir())
+            // Only from the kernel's caches, since a filesystem on the way may not answer.
+            let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let found = openat2(&self.root, point, flags, Mode::empty(), ResolveFlags::CACHED);
+            let how = AtFlags::EMPTY_PATH | AtFlags::STATX_DONT_SYNC;
+            let found = found.and_then(|it| statx(it, "", how, StatxFlags::TYPE));
+            found.is_ok_and(|it| !FileType::from_raw_mode(it.stx_mode.into()).is_dir())
         };
         // Namespace files and cgroups outside our own namespace have roots that aren't paths.
         entry.root.is_absolute() && !entry.root.starts_with("/..") && (!entry.deleted || is_file())

@@ -1,4 +1,5 @@
-//! Parses /proc/PID/mountinfo.
+//! Parses /proc/PID/mountinfo, as bytes. The crates that do so want UTF-8, and any user can give a
+//! FUSE mount a name that isn't.
 #![forbid(unsafe_code)]
 
 use std::ffi::{OsStr, OsString};

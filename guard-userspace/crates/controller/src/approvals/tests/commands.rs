@@ -21,73 +21,74 @@ fn install(from: &Path, to: &Path) {
 
 #[test]
 fn an_allowed_command_is_remembered_until_revoked() {
-    let (desk, process) = (Desk::new(), Process::with(&["push"]));
-    let first = desk.hold(me(), &process);
+    let (fixture, process) = (Fixture::new(), Process::with(&["push"]));
+    let first = fixture.hold(me(), &process);
     let id = first.id().to_owned();
-    assert_eq!(desk.list(0).pending[0].pids, [process.child.id()]);
-    desk.answer(0, &id, Answer::Allow).unwrap();
-    assert!(desk.allowed(first));
+    assert_eq!(fixture.list(0).pending[0].pids, [process.child.id()]);
+    fixture.answer(0, &id, Answer::Allow).unwrap();
+    assert!(fixture.allowed(first));
 
-    let desk = desk.restart();
-    let again = desk.hold(me(), &Process::with(&["push"]));
-    assert!(again.request.is_none() && desk.allowed(again));
-    assert!(desk.hold(Owner { agent: "other".into(), ..me() }, &process).request.is_some());
+    let fixture = fixture.restart();
+    let again = fixture.hold(me(), &Process::with(&["push"]));
+    assert!(again.request.is_none() && fixture.allowed(again));
+    assert!(fixture.hold(Owner { agent: "other".into(), ..me() }, &process).request.is_some());
 
-    desk.answer(0, &id, Answer::Revoke).unwrap();
-    assert!(desk.restart().hold(me(), &process).request.is_some());
+    fixture.answer(0, &id, Answer::Revoke).unwrap();
+    assert!(fixture.restart().hold(me(), &process).request.is_some());
 }
 
 #[test]
 fn a_denial_reaches_every_waiter_and_is_not_remembered() {
-    let (desk, process) = (Desk::new(), Process::with(&[]));
-    let [first, second] = [(); 2].map(|()| desk.hold(me(), &process));
+    let (fixture, process) = (Fixture::new(), Process::with(&[]));
+    let [first, second] = [(); 2].map(|()| fixture.hold(me(), &process));
     assert_eq!(first.id(), second.id());
-    desk.answer(0, first.id(), Answer::Deny).unwrap();
-    assert!(!desk.allowed(first) && !desk.allowed(second));
-    assert!(desk.hold(me(), &process).request.is_some());
+    fixture.answer(0, first.id(), Answer::Deny).unwrap();
+    assert!(!fixture.allowed(first) && !fixture.allowed(second));
+    assert!(fixture.hold(me(), &process).request.is_some());
 }
 
 #[test]
 fn once_releases_one_process() {
-    let (desk, process) = (Desk::new(), Process::with(&[]));
-    let [first, second] = [(); 2].map(|()| desk.hold(me(), &process));
-    desk.answer(0, first.id(), Answer::Once).unwrap();
-    assert_fails(desk.answer(0, first.id(), Answer::Once), "no request");
-    assert!(desk.allowed(first));
-    let listing = desk.list(0);
+    let (fixture, process) = (Fixture::new(), Process::with(&[]));
+    let [first, second] = [(); 2].map(|()| fixture.hold(me(), &process));
+    fixture.answer(0, first.id(), Answer::Once).unwrap();
+    assert_fails(fixture.answer(0, first.id(), Answer::Once), "no request");
+    assert!(fixture.allowed(first));
+    let listing = fixture.list(0);
     assert_eq!(listing.approved, []);
-    desk.answer(0, &listing.pending[0].summary.id, Answer::Deny).unwrap();
-    assert!(!desk.allowed(second));
+    fixture.answer(0, &listing.pending[0].summary.id, Answer::Deny).unwrap();
+    assert!(!fixture.allowed(second));
 }
 
 #[test]
 fn a_time_out_denies_and_clears_the_request() {
     let config = Config { timeout: Duration::from_millis(20), ..quiet_config() };
-    let (desk, process) = (Desk::with(config, tempfile::tempdir().unwrap()), Process::with(&[]));
-    let decision = desk.hold(me(), &process);
+    let (fixture, process) =
+        (Fixture::with(config, tempfile::tempdir().unwrap()), Process::with(&[]));
+    let decision = fixture.hold(me(), &process);
     let id = decision.id().to_owned();
-    assert!(!desk.allowed(decision));
-    assert_fails(desk.answer(0, &id, Answer::Allow), "timed out");
+    assert!(!fixture.allowed(decision));
+    assert_fails(fixture.answer(0, &id, Answer::Allow), "timed out");
 }
 
 #[test]
 fn a_request_leaves_with_its_last_process() {
-    let (desk, process) = (Desk::new(), Process::with(&[]));
-    for (decision, left) in [1, 0].map(|left| (desk.hold(me(), &process), left)) {
+    let (fixture, process) = (Fixture::new(), Process::with(&[]));
+    for (decision, left) in [1, 0].map(|left| (fixture.hold(me(), &process), left)) {
         decision.allowed.abort();
-        assert!(desk.runtime.block_on(decision.allowed).is_err());
-        assert_eq!(desk.approvals.pending_count(), left);
+        assert!(fixture.runtime.block_on(decision.allowed).is_err());
+        assert_eq!(fixture.approvals.pending_count(), left);
     }
 }
 
 #[test]
 fn a_process_that_has_ended_is_denied_without_asking() {
-    let (desk, mut process) = (Desk::new(), Process::with(&[]));
+    let (fixture, mut process) = (Fixture::new(), Process::with(&[]));
     process.child.kill().unwrap();
     let stat = format!("/proc/{}/stat", process.child.id());
     eventually("a zombie", || fs::read_to_string(&stat).unwrap().contains(") Z").then_some(()));
-    let decision = desk.hold(me(), &process);
-    assert!(decision.request.is_none() && !desk.allowed(decision));
+    let decision = fixture.hold(me(), &process);
+    assert!(decision.request.is_none() && !fixture.allowed(decision));
 }
 
 #[test]
@@ -148,26 +149,26 @@ fn the_content_of_programs_and_scripts_is_bound() {
 
 #[test]
 fn a_script_that_changes_while_held_does_not_run() {
-    let (desk, dir) = (Desk::new(), tempfile::tempdir().unwrap());
+    let (fixture, dir) = (Fixture::new(), tempfile::tempdir().unwrap());
     fs::write(dir.path().join("x.sh"), "read line\n").unwrap();
     let process = Process::shell(dir.path(), &["x.sh"]);
-    let decision = desk.hold(me(), &process);
+    let decision = fixture.hold(me(), &process);
     fs::write(dir.path().join("x.sh"), "read line\necho more\n").unwrap();
-    desk.answer(0, decision.id(), Answer::Allow).unwrap();
-    assert!(!desk.allowed(decision));
-    assert!(desk.hold(me(), &process).request.is_some());
+    fixture.answer(0, decision.id(), Answer::Allow).unwrap();
+    assert!(!fixture.allowed(decision));
+    assert!(fixture.hold(me(), &process).request.is_some());
 }
 
 #[test]
 fn a_script_that_is_no_file_is_never_remembered() {
-    let (desk, dir) = (Desk::new(), tempfile::tempdir().unwrap());
+    let (fixture, dir) = (Fixture::new(), tempfile::tempdir().unwrap());
     assert!(Command::new("mkfifo").arg(dir.path().join("fifo")).status().unwrap().success());
     for args in [&[][..], &["fifo"], &["/dev/stdin"]] {
         let process = Process::shell(dir.path(), args);
-        let decision = desk.hold(me(), &process);
-        assert_fails(desk.answer(0, decision.id(), Answer::Allow), "use --once");
-        desk.answer(0, decision.id(), Answer::Once).unwrap();
-        assert!(desk.allowed(decision));
+        let decision = fixture.hold(me(), &process);
+        assert_fails(fixture.answer(0, decision.id(), Answer::Allow), "use --once");
+        fixture.answer(0, decision.id(), Answer::Once).unwrap();
+        assert!(fixture.allowed(decision));
     }
 }
 
@@ -193,14 +194,14 @@ fn scripts_are_read_with_the_users_rights() {
 
 #[test]
 fn secrets_are_shown_on_request_and_never_written() {
-    let (desk, process) = (Desk::new(), Process::with(&["--password", "hunter2"]));
-    let decision = desk.hold(me(), &process);
-    assert!(!format!("{:?}", desk.list(0)).contains("hunter2"));
-    let revealed: Listing = desk.call(0, Call::List { reveal: true, after: None }).unwrap();
+    let (fixture, process) = (Fixture::new(), Process::with(&["--password", "hunter2"]));
+    let decision = fixture.hold(me(), &process);
+    assert!(!format!("{:?}", fixture.list(0)).contains("hunter2"));
+    let revealed: Listing = fixture.call(0, Call::List { reveal: true, after: None }).unwrap();
     assert!(revealed.pending[0].unredacted.as_ref().unwrap().ends_with("--password hunter2"));
-    desk.answer(0, decision.id(), Answer::Allow).unwrap();
+    fixture.answer(0, decision.id(), Answer::Allow).unwrap();
     for name in ["approvals.json", "answers.jsonl"] {
-        let text = fs::read_to_string(desk.dir.path().join(name)).unwrap();
+        let text = fs::read_to_string(fixture.dir.path().join(name)).unwrap();
         assert!(text.contains("--password [redacted]") && !text.contains("hunter2"), "{text}");
     }
 }

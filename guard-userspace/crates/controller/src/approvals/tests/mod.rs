@@ -17,6 +17,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use guard_common::verdict::Op;
+use guard_protocol::rpc;
+use guard_protocol::services::Request;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 use tokio::runtime::Runtime;
@@ -30,13 +32,13 @@ const ALICE: u32 = 1000;
 const BOB: u32 = 1001;
 
 /// The queue with its state directory, and a stand-in for the controller's `applied` calls.
-struct Desk {
+struct Fixture {
     runtime: Runtime,
     approvals: Approvals,
     dir: TempDir,
 }
 
-impl Desk {
+impl Fixture {
     fn new() -> Self {
         Self::with(quiet_config(), tempfile::tempdir().unwrap())
     }
@@ -58,9 +60,33 @@ impl Desk {
         Self::with(quiet_config(), self.dir)
     }
 
+    /// Runs the page and Telegram, as tasks where the daemon has processes.
     fn serve(&self, views: Views) {
         let _entered = self.runtime.enter();
-        self.approvals.serve(views);
+        let connect = || {
+            let (ours, theirs) = tokio::net::UnixStream::pair().unwrap();
+            let (approvals, views) = (self.approvals.clone(), views.clone());
+            tokio::spawn(rpc::serve(ours, move |request| {
+                let (approvals, views) = (approvals.clone(), views.clone());
+                async move {
+                    match request {
+                        Request::Page(request) => approvals.answer_page(request, &views).await,
+                        Request::Telegram(request) => approvals.answer_telegram(request).await,
+                        _ => Ok(Value::Null),
+                    }
+                }
+            }));
+            let (channel, receive) = rpc::Channel::open(theirs);
+            tokio::spawn(receive);
+            channel
+        };
+        if let Some(listener) = self.approvals.bind_page() {
+            tokio::spawn(guard_services::page::run(connect(), listener));
+        }
+        if self.approvals.uses_telegram() {
+            tokio::spawn(guard_services::telegram::run(connect()));
+        }
+        tokio::spawn(self.approvals.clone().expire_forever());
     }
 
     fn call<T: serde::de::DeserializeOwned>(&self, uid: u32, call: Call) -> anyhow::Result<T> {

@@ -43,7 +43,7 @@ fn status(_uid: u32) -> Value {
 }
 
 /// Fills the page with a typical scene. Returns the id of its command.
-fn stage(desk: &Desk) -> String {
+fn stage(fixture: &Fixture) -> String {
     let command = Subject::Command(CommandSubject {
         digest: "0".into(),
         line: "/usr/bin/git push https://dev:[redacted]@git.example.com/app main".into(),
@@ -54,10 +54,10 @@ fn stage(desk: &Desk) -> String {
         cut: false,
     });
     let connect = Subject::Connect { target: "pypi.org:443".into() };
-    let earlier = desk.approvals.request(owner(ALICE), None, connect).unwrap();
-    desk.answer(ALICE, &earlier, Answer::For(3600)).unwrap();
-    let id = desk.approvals.request(owner(ALICE), None, command).unwrap();
-    desk.approvals.request(owner(ALICE), Some("review".into()), read("/home/dev/notes/plan.md"));
+    let earlier = fixture.approvals.request(owner(ALICE), None, connect).unwrap();
+    fixture.answer(ALICE, &earlier, Answer::For(3600)).unwrap();
+    let id = fixture.approvals.request(owner(ALICE), None, command).unwrap();
+    fixture.approvals.request(owner(ALICE), Some("review".into()), read("/home/dev/notes/plan.md"));
     id
 }
 
@@ -69,10 +69,10 @@ fn the_page_shows_agents_and_denials_and_answers_requests() {
     ]));
     let recent = denials.clone();
     let denials_view = Arc::new(move |_| recent.lock().unwrap().clone());
-    let desk = web::serving(Views { status: Arc::new(status), denials: denials_view });
-    let command = stage(&desk);
-    desk.ask_to_read(BOB, "/home/bob/private");
-    let link: String = desk.call(ALICE, Call::Web).unwrap();
+    let fixture = web::serving(Views { status: Arc::new(status), denials: denials_view });
+    let command = stage(&fixture);
+    fixture.ask_to_read(BOB, "/home/bob/private");
+    let link: String = fixture.call(ALICE, Call::Web).unwrap();
 
     let mut browser = Browser::start();
     browser.open(&link);
@@ -93,7 +93,7 @@ fn the_page_shows_agents_and_denials_and_answers_requests() {
     browser.see("#approved", "git push");
     browser.click("plan.md", "Deny");
     browser.click("git push", "Revoke");
-    let log = eventually("the answers", || Some(desk.answer_log()).filter(|log| log.len() == 4));
+    let log = eventually("the answers", || Some(fixture.answer_log()).filter(|log| log.len() == 4));
     let mut answers: Vec<_> = log[1..].iter().map(|l| l["answer"].as_str().unwrap()).collect();
     answers.sort();
     assert_eq!(answers, ["allow", "deny", "revoke"]);
@@ -101,7 +101,7 @@ fn the_page_shows_agents_and_denials_and_answers_requests() {
 
     // What arrives later shows without a reload, and as text.
     let markup = "/<img src=x onerror=alert(1)>\u{202e}";
-    desk.ask_to_read(ALICE, markup);
+    fixture.ask_to_read(ALICE, markup);
     denials.lock().unwrap().push(denial(Some(markup), "read", markup, None));
     for list in ["#pending", "#denials"] {
         browser.see(list, r"/<img src=x onerror=alert(1)>\u{202e}");

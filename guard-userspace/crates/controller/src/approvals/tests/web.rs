@@ -5,11 +5,11 @@ use std::net::{TcpListener, TcpStream};
 
 use super::*;
 
-pub(super) fn serving(views: Views) -> Desk {
+pub(super) fn serving(views: Views) -> Fixture {
     let config = Config { web: Some(([127, 0, 0, 1], 0).into()), ..quiet_config() };
-    let desk = Desk::with(config, tempfile::tempdir().unwrap());
-    desk.serve(views);
-    desk
+    let fixture = Fixture::with(config, tempfile::tempdir().unwrap());
+    fixture.serve(views);
+    fixture
 }
 
 #[derive(Clone)]
@@ -22,8 +22,8 @@ struct Client {
 
 impl Client {
     /// Holds the ticket of a new link.
-    fn linked(desk: &Desk, uid: u32) -> Self {
-        let link: String = desk.call(uid, Call::Web).unwrap();
+    fn linked(fixture: &Fixture, uid: u32) -> Self {
+        let link: String = fixture.call(uid, Call::Web).unwrap();
         let (origin, key) = link.split_once("/#").unwrap();
         let address = origin.strip_prefix("http://").unwrap().to_owned();
         Self { host: address.clone(), address, origin: Some(origin.into()), key: key.into() }
@@ -60,9 +60,9 @@ impl Client {
 
 #[test]
 fn a_link_works_once_and_is_no_token() {
-    let desk = serving(no_views());
-    let id = desk.ask_to_read(ALICE, "/a");
-    let link = Client::linked(&desk, ALICE);
+    let fixture = serving(no_views());
+    let id = fixture.ask_to_read(ALICE, "/a");
+    let link = Client::linked(&fixture, ALICE);
     for stranger in [link.clone(), Client { key: String::new(), ..link.clone() }] {
         assert_eq!(stranger.send("GET /api/state", "").0, 401);
         assert_eq!(stranger.allow(&id), 401);
@@ -70,8 +70,8 @@ fn a_link_works_once_and_is_no_token() {
     let page = link.signed_in();
     assert_eq!(link.send("POST /api/session", "").0, 401);
     assert_eq!(page.allow(&id), 200);
-    assert_eq!(desk.answer_log()[0]["by"], "web:1000");
-    for file in fs::read_dir(desk.dir.path()).unwrap() {
+    assert_eq!(fixture.answer_log()[0]["by"], "web:1000");
+    for file in fs::read_dir(fixture.dir.path()).unwrap() {
         let text = fs::read_to_string(file.unwrap().path()).unwrap();
         assert!(!text.contains(&page.key) && !text.contains(&link.key));
     }
@@ -79,20 +79,20 @@ fn a_link_works_once_and_is_no_token() {
 
 #[test]
 fn a_token_is_for_one_user() {
-    let desk = serving(Views { status: Arc::new(|uid| json!(uid)), ..no_views() });
-    let id = desk.ask_to_read(ALICE, "/a");
-    let bob = Client::linked(&desk, BOB).signed_in();
+    let fixture = serving(Views { status: Arc::new(|uid| json!(uid)), ..no_views() });
+    let id = fixture.ask_to_read(ALICE, "/a");
+    let bob = Client::linked(&fixture, BOB).signed_in();
     let state = bob.json("GET /api/state");
     assert_eq!([&state["status"], &state["listing"]["pending"]], [&json!(BOB), &json!([])]);
     assert_eq!(bob.allow(&id), 409);
-    assert_eq!(desk.approvals.pending_count(), 1);
+    assert_eq!(fixture.approvals.pending_count(), 1);
 }
 
 #[test]
 fn other_hosts_and_origins_are_refused_even_with_a_token() {
-    let desk = serving(no_views());
-    let id = desk.ask_to_read(ALICE, "/a");
-    let page = Client::linked(&desk, ALICE).signed_in();
+    let fixture = serving(no_views());
+    let id = fixture.ask_to_read(ALICE, "/a");
+    let page = Client::linked(&fixture, ALICE).signed_in();
     let named = |host: &str| Client {
         host: host.into(),
         origin: Some(format!("http://{host}")),
@@ -106,15 +106,15 @@ fn other_hosts_and_origins_are_refused_even_with_a_token() {
         let origin = origin.map(String::from);
         assert_eq!(Client { origin, ..page.clone() }.allow(&id), 403);
     }
-    assert_eq!(desk.approvals.pending_count(), 1);
+    assert_eq!(fixture.approvals.pending_count(), 1);
     assert!(page.send("GET /", "").1.contains("frame-ancestors 'none'"));
     assert_eq!(named("localhost:8000").allow(&id), 200, "a forwarded port should work");
 }
 
 #[test]
 fn bad_bodies_are_refused() {
-    let desk = serving(no_views());
-    let page = Client::linked(&desk, ALICE).signed_in();
+    let fixture = serving(no_views());
+    let page = Client::linked(&fixture, ALICE).signed_in();
     assert_eq!(page.send("POST /api/answer", "{").0, 400);
     assert_eq!(page.send("POST /api/answer", r#"{"id":"a","answer":"maybe"}"#).0, 422);
     assert_eq!(page.allow(&"a".repeat(2000)), 413);
@@ -124,9 +124,9 @@ fn bad_bodies_are_refused() {
 fn a_taken_port_is_reported_and_gets_no_link() {
     let squatter = TcpListener::bind("127.0.0.1:0").unwrap();
     let config = Config { web: squatter.local_addr().ok(), ..quiet_config() };
-    let desk = Desk::with(config, tempfile::tempdir().unwrap());
-    desk.serve(no_views());
-    assert!(desk.list(ALICE).problems[0].contains("in use"));
-    assert_fails(desk.call::<String>(ALICE, Call::Web), "page is off");
-    desk.answer(ALICE, &desk.ask_to_read(ALICE, "/a"), Answer::Allow).unwrap();
+    let fixture = Fixture::with(config, tempfile::tempdir().unwrap());
+    fixture.serve(no_views());
+    assert!(fixture.list(ALICE).problems[0].contains("in use"));
+    assert_fails(fixture.call::<String>(ALICE, Call::Web), "page is off");
+    fixture.answer(ALICE, &fixture.ask_to_read(ALICE, "/a"), Answer::Allow).unwrap();
 }

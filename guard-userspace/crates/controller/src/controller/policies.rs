@@ -1,0 +1,81 @@
+//! From the policy that a caller names or gives, and the ceiling, to an agent's layers.
+
+use std::sync::Arc;
+
+use anyhow::{Context as _, ensure};
+use guard_policy::{self as policy, Context, Floor, Parsed, Resolved};
+use guard_protocol::jobs::AsCeiling;
+use guard_protocol::requests::PolicyChoice;
+use guard_sys::users::User;
+
+use super::Handle;
+use crate::library::Library;
+use crate::scopes::records::Layer;
+
+/// What root provides, as one start or `reload` found it.
+pub struct Policies {
+    pub library: Library,
+    pub floor: Floor,
+    /// The number of reloads so far.
+    pub generation: u64,
+}
+
+impl Handle {
+    /// Runs `work` on a thread, and gives up after a time. `what` names it in that error.
+    pub(super) async fn look_up<T: Send + 'static>(
+        &self,
+        uid: u32,
+        what: &str,
+        work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+    ) -> anyhow::Result<T> {
+        let time = self.shared.shares.config.resolve_time;
+        let done = tokio::time::timeout(time, self.shared.lookups.on_thread(uid, work)).await;
+        done.ok()
+            .with_context(|| format!("{what} gave no answer within {} seconds", time.as_secs()))??
+    }
+
+    /// One of root's policies, as it is now, and any warnings.
+    pub(super) async fn load(
+        &self,
+        uid: u32,
+        policies: &Arc<Policies>,
+        spec: &str,
+    ) -> anyhow::Result<(Arc<Parsed>, Vec<String>)> {
+        let (policies, owned, mut notices) = (policies.clone(), spec.to_owned(), Vec::new());
+        let load = move || Ok((policies.library.get(&owned, &mut notices)?, notices));
+        self.look_up(uid, &format!("the file of the policy {spec}"), load).await
+    }
+
+    pub(super) async fn layer(
+        &self,
+        policies: &Arc<Policies>,
+        choice: PolicyChoice,
+        user: &User,
+        context: &Context,
+    ) -> anyhow::Result<(Layer, Vec<String>)> {
+        let resolvers = &self.shared.resolvers;
+        let (policy, source, notices) = match choice {
+            PolicyChoice::Named(name) => {
+                ensure!(policy::is_name(&name), "{name:?} is not the name of a policy");
+                let (parsed, notices) = self.load(user.uid, policies, &name).await?;
+                (resolvers.resolve(user, &parsed, context, None).await?, Some(name), notices)
+            }
+            PolicyChoice::Given(policy) => (resolvers.accept(policy).await?, None, Vec::new()),
+        };
+        Ok((Layer { policy, source, audit: false }, notices))
+    }
+
+    /// The ceiling for one agent. With `verify`, the context is only the caller's word.
+    pub(super) async fn ceiling(
+        &self,
+        policies: &Policies,
+        user: &User,
+        context: &Context,
+        verify: bool,
+    ) -> anyhow::Result<Option<Arc<Resolved>>> {
+        let Some(ceiling) = &policies.library.ceiling else { return Ok(None) };
+        let role = Some(AsCeiling { home: user.home.clone(), verify });
+        let resolved = self.shared.resolvers.resolve(user, ceiling, context, role).await;
+        resolved.map(Some).context("under the administrator's ceiling")
+    }
+}

@@ -1,0 +1,45 @@
+//! Host name rules. The resolver, a service without privileges, speaks DNS. It asks here whether a
+//! name may be looked up, and has the name's addresses admitted in the kernel before it replies.
+//!
+//! | part | job |
+//! |---|---|
+//! | `rules`, `ports`, `approvals` | what the layers say about a name on each port; no I/O |
+//! | `search` | one event for one look-up, however many queries it takes |
+//! | `admissions`, `journal`, `hosts` | which names led to which addresses, kept equal to the kernel's map |
+//! | `sockets` | each scope's port, which outlives the resolver's process |
+//! | `scopes`, `lookup` | all of these together, behind [`Names`] |
+//!
+//! Nothing here knows the controller: it supplies a [`Host`] and an [`Admissions`].
+#![forbid(unsafe_code)]
+
+mod admissions;
+mod approvals;
+mod hosts;
+mod journal;
+mod lookup;
+mod ports;
+mod rules;
+mod scopes;
+mod search;
+mod sockets;
+#[cfg(test)]
+mod tests;
+
+use guard_protocol::dns_limits as limits;
+
+pub use self::admissions::Admissions;
+pub use self::rules::{Approval, Blame, Objection};
+pub use self::scopes::{Host, Names, ScopeId};
+use crate::sync::lock;
+
+/// A time on the kernel's boot clock, in nanoseconds.
+pub type BootTime = u64;
+
+fn now() -> BootTime {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Boottime);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+fn after(time: BootTime, wait: std::time::Duration) -> BootTime {
+    time.saturating_add(wait.as_nanos().try_into().unwrap_or(BootTime::MAX))
+}

@@ -1,0 +1,8 @@
+//! Agents and subagents. A scope is either: a cgroup, and the stack of policies that judges it.
+
+pub mod grants;
+pub mod records;
+mod registry;
+pub mod stack;
+
+pub use self::registry::{Agent, AgentRef, Scope, Scopes};

@@ -1,0 +1,223 @@
+//! What is kept on disk about each scope, so that another controller can carry on.
+
+use std::fs::{self, DirBuilder};
+use std::io::ErrorKind;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Context as _, ensure};
+use serde::{Deserialize, Serialize};
+
+use guard_policy::{Context, Resolved};
+use guard_protocol::paths::RECORDS;
+use guard_sys::cgroup::Cgroup;
+use guard_sys::users::User;
+
+use crate::approvals::Owner;
+
+/// Covers the serialised form of [`Resolved`] too.
+const VERSION: u32 = 1;
+
+/// A policy in force.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Layer {
+    #[serde(serialize_with = "Resolved::serialize_again")]
+    pub policy: Arc<Resolved>,
+    /// The name or root-owned file that `reload` reads again.
+    pub source: Option<String>,
+    /// `--audit` was given.
+    pub audit: bool,
+}
+
+/// What an agent and its subagents share.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct AgentRecord {
+    pub user: User,
+    pub context: Context,
+    pub ceiling: Option<Arc<Resolved>>,
+    /// The cgroup is somebody else's, and the agent lasts as long as it does.
+    pub attached: bool,
+    /// Mount namespaces that give it names besides the host's.
+    pub namespaces: Vec<u32>,
+    pub program: Option<PathBuf>,
+    pub events: Option<PathBuf>,
+    /// Why the controller has frozen its cgroup, if it has.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub frozen: Option<String>,
+}
+
+impl AgentRecord {
+    pub fn owner(&self, id: &str) -> Owner {
+        Owner {
+            uid: self.user.uid,
+            agent: id.to_owned(),
+            workspace: self.context.workspace.clone(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Role {
+    Agent(Box<AgentRecord>),
+    Subagent { parent: u32, kind: Option<String> },
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub serial: u32,
+    pub slot: u32,
+    pub id: String,
+    pub cgroup: Cgroup,
+    pub role: Role,
+    /// A subagent may have none of its own.
+    pub layer: Option<Layer>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u32,
+    scope: T,
+}
+
+fn path(serial: u32) -> PathBuf {
+    Path::new(RECORDS).join(format!("{serial}.json"))
+}
+
+impl Record {
+    pub fn agent(&self) -> Option<&AgentRecord> {
+        match &self.role {
+            Role::Agent(agent) => Some(agent),
+            Role::Subagent { .. } => None,
+        }
+    }
+
+    pub fn agent_mut(&mut self) -> Option<&mut AgentRecord> {
+        match &mut self.role {
+            Role::Agent(agent) => Some(agent),
+            Role::Subagent { .. } => None,
+        }
+    }
+
+    pub fn is_attached(&self) -> bool {
+        self.agent().is_some_and(|agent| agent.attached)
+    }
+
+    pub fn parent(&self) -> Option<u32> {
+        match self.role {
+            Role::Agent(_) => None,
+            Role::Subagent { parent, .. } => Some(parent),
+        }
+    }
+
+    /// A subagent's type.
+    pub fn kind(&self) -> Option<&str> {
+        match &self.role {
+            Role::Agent(_) => None,
+            Role::Subagent { kind, .. } => kind.as_deref(),
+        }
+    }
+
+    pub fn text(&self) -> serde_json::Result<Vec<u8>> {
+        serde_json::to_vec(&Versioned { version: VERSION, scope: self })
+    }
+
+    /// Writes or replaces the record in one step.
+    pub fn save(&self) -> anyhow::Result<()> {
+        self.save_text(&self.text()?)
+    }
+
+    pub fn save_text(&self, text: &[u8]) -> anyhow::Result<()> {
+        let draft = Path::new(RECORDS).join("draft");
+        let saved = fs::write(&draft, text).and_then(|()| fs::rename(&draft, path(self.serial)));
+        saved
+            .inspect_err(|_| drop(fs::remove_file(&draft)))
+            .with_context(|| format!("writing to {RECORDS}"))
+    }
+
+    /// Lets an agent go on if it is the controller that froze it.
+    pub fn thaw(&self) {
+        if self.agent().is_some_and(|agent| agent.frozen.is_some())
+            && !self.cgroup.is_gone()
+            && let Err(error) = self.cgroup.freeze(false)
+        {
+            tracing::error!("thawing {}: {error}", self.id);
+        }
+    }
+
+    pub fn delete(&self) {
+        let _ = fs::remove_file(path(self.serial));
+    }
+
+    fn parse(text: &[u8]) -> anyhow::Result<Self> {
+        let Versioned { version, scope } =
+            serde_json::from_slice::<Versioned<serde_json::Value>>(text)?;
+        ensure!(version == VERSION, "it is of format {version}, and this build reads {VERSION}");
+        Ok(serde_json::from_value(scope)?)
+    }
+}
+
+pub fn prepare() -> anyhow::Result<()> {
+    let made = DirBuilder::new().recursive(true).mode(0o700).create(RECORDS);
+    made.with_context(|| format!("creating {RECORDS}"))
+}
+
+/// Every record that can be read, parents first, and an error for each of the others.
+pub fn load() -> anyhow::Result<(Vec<Record>, Vec<anyhow::Error>)> {
+    let (mut records, mut errors) = (Vec::new(), Vec::new());
+    let entries = match fs::read_dir(RECORDS) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok((records, errors)),
+        entries => entries.with_context(|| format!("reading {RECORDS}"))?,
+    };
+    for entry in entries {
+        let (path, length) = entry.and_then(|it| Ok((it.path(), it.metadata()?.len())))?;
+        // A crash of release 0.1.0 can leave an empty file, for a scope that never was.
+        if length > 0 && path.extension().is_some_and(|extension| extension == "json") {
+            match fs::read(&path).map_err(Into::into).and_then(|text| Record::parse(&text)) {
+                Ok(record) => records.push(record),
+                Err(error) => errors.push(error.context(format!("reading {}", path.display()))),
+            }
+        }
+    }
+    records.sort_by_key(|record| record.serial);
+    Ok((records, errors))
+}
+
+#[cfg(test)]
+mod tests {
+    use guard_common::verdict::{Op, Verdict};
+
+    use super::*;
+    use guard_policy::{Stack, Target, compile};
+
+    /// As the first release wrote them. Every later build must carry on from these.
+    const VERSION_1: &str = include_str!("fixtures/records-v1.jsonl");
+
+    #[test]
+    fn records_of_version_1_open_whole() {
+        let parse = |line: &str| Record::parse(line.as_bytes()).unwrap();
+        let records: Vec<Record> = VERSION_1.lines().map(parse).collect();
+        assert_eq!(records[0].agent().unwrap().user.uid, 1000);
+        assert_eq!((records[1].parent(), records[1].kind()), (Some(26), Some("explore")));
+
+        let policy = &records[0].layer.as_ref().unwrap().policy;
+        let secret = Target::Path { names: vec!["/home/dev/app/.env".into()], directory: false };
+        let decision = policy.decide(Op::Read, &secret);
+        assert_eq!((decision.verdict, decision.rule.unwrap().line), (Some(Verdict::Deny), 10));
+        compile(&Stack::of((**policy).clone()), &[]).unwrap();
+    }
+
+    #[test]
+    fn a_record_is_the_same_however_often_it_is_written() {
+        let record = Record::parse(VERSION_1.lines().next().unwrap().as_bytes()).unwrap();
+        let [first, second, third] = [(); 3].map(|()| serde_json::to_string(&record).unwrap());
+        assert_eq!((&first, &first), (&second, &third));
+    }
+
+    #[test]
+    fn a_record_of_a_later_version_is_refused() {
+        let error = Record::parse(br#"{"version":2,"scope":{}}"#).unwrap_err();
+        assert_eq!(error.to_string(), "it is of format 2, and this build reads 1");
+    }
+}

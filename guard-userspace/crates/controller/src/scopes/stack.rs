@@ -1,0 +1,116 @@
+//! From a scope's record to the layers that judge it.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::ensure;
+use guard_common::verdict::{AGENT_LAYER, CEILING, Layers, with_floor};
+use guard_policy::{Floor, Resolved, Stack};
+use guard_protocol::config::Config;
+use guard_protocol::paths;
+
+use super::grants::Marks;
+use super::records::{Layer, Role};
+use crate::events::own_files;
+
+/// `path` with the symlinks resolved in the part of it that exists.
+fn real(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => real(parent).join(name),
+        _ => path.to_owned(),
+    })
+}
+
+fn all_real(paths: impl IntoIterator<Item = impl AsRef<Path>>) -> Vec<PathBuf> {
+    paths.into_iter().map(|path| real(path.as_ref())).collect()
+}
+
+/// With these closed, glibc falls back to DNS, where host name rules apply.
+fn resolver_sockets() -> Vec<PathBuf> {
+    all_real(["/run/nscd/socket", "/run/systemd/resolve/io.systemd.Resolve"])
+}
+
+/// The guard's own files and sockets.
+pub fn floor(config: &Config, config_file: Option<&Path>) -> Floor {
+    use paths::{CONFIG, CONFIG_DIR, LOG_DIR, PINS, RUN_DIR, STATE_DIR};
+    let own = [CONFIG_DIR, CONFIG, RUN_DIR, STATE_DIR, LOG_DIR, PINS];
+    let configured = own_files(&config.log).chain([config.policy_dir.clone()]);
+    // glibc asks these about users and groups, and falls back to the files.
+    let user_databases = ["DynamicUser", "Multiplexer", "Home", "Machine"]
+        .map(|name| format!("/run/systemd/userdb/io.systemd.{name}"));
+    Floor {
+        unwritable: [all_real(own), all_real(configured), all_real(config_file)].concat(),
+        unreadable: [all_real(config.approvals.secret_files()), all_real([paths::RECORDS])]
+            .concat(),
+        closed_sockets: all_real([paths::CONTROL_SOCKET]),
+        open_sockets: all_real([paths::AGENT_SOCKET]),
+        quiet_sockets: [resolver_sockets(), all_real(user_databases)].concat(),
+        runnable: Vec::new(),
+    }
+}
+
+fn push_layer(stack: &mut Stack, policy: Arc<Resolved>, audit: bool) -> anyhow::Result<()> {
+    let bit = AGENT_LAYER + stack.layers.len();
+    ensure!(bit < Layers::BITS as usize, "too many policies are nested");
+    if !audit && !policy.audits() {
+        stack.enforcing = with_floor(stack.enforcing | 1 << bit);
+    }
+    stack.floor.unwritable.extend_from_slice(policy.files());
+    stack.layers.push(policy);
+    Ok(())
+}
+
+/// What lies below an agent's own layers.
+pub fn base(floor: &Floor, marks: &Marks) -> Stack {
+    Stack { floor: floor.clone(), grants: marks.list.clone(), ..Stack::default() }
+}
+
+fn push_ceiling(stack: &mut Stack, ceiling: Option<Arc<Resolved>>) {
+    if let Some(ceiling) = &ceiling {
+        stack.enforcing = with_floor(if ceiling.audits() { 0 } else { CEILING });
+        stack.floor.unwritable.extend_from_slice(ceiling.files());
+    }
+    stack.ceiling = ceiling;
+}
+
+/// The layers of a scope, on top of `below`: its parent's stack, or for an agent the [`base`].
+pub fn stack(role: &Role, layer: Option<&Layer>, mut below: Stack) -> anyhow::Result<Arc<Stack>> {
+    let had_names = below.has_host_rules();
+    match role {
+        Role::Agent(agent) => {
+            push_ceiling(&mut below, agent.ceiling.clone());
+            below.floor.unwritable.extend(agent.events.clone());
+            below.floor.runnable.extend(agent.program.clone());
+        }
+        Role::Subagent { kind, .. } => {
+            // A type that no policy lists is only a label; one already applied adds nothing.
+            let typed = kind.as_deref().and_then(|kind| below.subagent(kind)).cloned();
+            if let Some(policy) = typed.map(Arc::new).filter(|it| !below.layers[1..].contains(it)) {
+                push_layer(&mut below, policy, false)?;
+            }
+        }
+    }
+    if let Some(layer) = layer {
+        push_layer(&mut below, layer.policy.clone(), layer.audit)?;
+    }
+    if below.has_host_rules() && !had_names {
+        below.floor.closed_sockets.extend(resolver_sockets());
+    }
+    Ok(below.into())
+}
+
+/// The stack that `run` would give an agent, for finding out whether it compiles.
+pub fn first_stack(
+    floor: Floor,
+    ceiling: Option<Arc<Resolved>>,
+    policy: Arc<Resolved>,
+) -> anyhow::Result<Stack> {
+    let mut stack = Stack { floor, ..Stack::default() };
+    push_ceiling(&mut stack, ceiling);
+    stack.floor.runnable.extend(std::env::current_exe());
+    push_layer(&mut stack, policy, false)?;
+    if stack.has_host_rules() {
+        stack.floor.closed_sockets.extend(resolver_sockets());
+    }
+    Ok(stack)
+}

@@ -1,0 +1,153 @@
+//! Has policies resolved by workers that run as the agent's user, whose paths they follow.
+//!
+//! A worker takes one job at a time, and is used again for a short while: most runs repeat the one
+//! before, and a new process would double their cost.
+
+use std::collections::{HashMap, VecDeque};
+use std::sync::{Arc, Mutex, Weak};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context as _, anyhow};
+use guard_policy::{Context, Parsed, Resolved, digest};
+use guard_protocol::jobs::{AsCeiling, Resolution, Resolve};
+use guard_sys::users::User;
+use tokio::time::timeout;
+
+use super::process::{Died, Worker};
+use crate::helper;
+use crate::shares::{Share, Shares};
+use crate::sync::{Turns, lock, on_thread};
+
+const AT_ONCE: usize = 4;
+/// A worker keeps the groups that its user had when it started, so it takes no job after this.
+const LIFE: Duration = Duration::from_secs(30);
+/// A worker names the path on which it waits, if it gets this much longer to say so.
+const GRACE: Duration = Duration::from_secs(5);
+/// Results that a worker need not send again.
+const KNOWN: usize = 8;
+
+struct Resolver {
+    worker: Worker,
+    user: User,
+    started: Instant,
+    /// The policies that it has been sent.
+    policies: Vec<Arc<Parsed>>,
+    /// Its latest results, newest first.
+    results: VecDeque<([u8; 32], Arc<Resolved>)>,
+}
+
+pub struct Resolvers {
+    shares: Shares,
+    turns: Turns,
+    idle: Mutex<Vec<Resolver>>,
+    /// By digest, so that scopes with equal policies share one copy.
+    in_use: Arc<Mutex<HashMap<[u8; 32], Weak<Resolved>>>>,
+}
+
+impl Resolvers {
+    pub fn new(shares: Shares) -> Self {
+        Self { shares, turns: Turns::new(AT_ONCE), idle: Mutex::default(), in_use: Arc::default() }
+    }
+
+    /// Ends the workers that are too old for another job.
+    pub fn expire(&self) {
+        lock(&self.idle).retain(|resolver| resolver.started.elapsed() < LIFE);
+    }
+
+    pub async fn resolve(
+        &self,
+        user: &User,
+        policy: &Arc<Parsed>,
+        context: &Context,
+        ceiling: Option<AsCeiling>,
+    ) -> anyhow::Result<Arc<Resolved>> {
+        let time = self.shares.config.resolve_time;
+        let late = |cause| {
+            anyhow!(
+                "the policy's paths weren't resolved within {} seconds: {cause}",
+                time.as_secs()
+            )
+        };
+        let turn = timeout(time + 2 * GRACE, self.turns.take(user.uid)).await;
+        let _turn = turn.map_err(|_| late("this user's other runs wait for a filesystem"))?;
+        let attempt = async |resolver: Option<Resolver>| {
+            let mut resolver = resolver.map_or_else(|| self.start(user), Ok)?;
+            let resolved = self.ask(&mut resolver, policy, context, ceiling.clone()).await?;
+            // After an error it is dropped instead, since a thread of it may hang.
+            lock(&self.idle).push(resolver);
+            anyhow::Ok(resolved)
+        };
+        self.expire();
+        let idle = lock(&self.idle).extract_if(.., |resolver| resolver.user == *user).next();
+        let attempts = async {
+            match attempt(idle).await {
+                Err(error) if error.is::<Died>() => attempt(None).await,
+                result => result,
+            }
+        };
+        timeout(time + GRACE, attempts).await.map_err(|_| late("its worker doesn't answer"))?
+    }
+
+    fn start(&self, user: &User) -> anyhow::Result<Resolver> {
+        let mut command = helper::command("resolve");
+        command.args([&user.uid.to_string(), &user.gid.to_string(), &user.name]);
+        let worker = Worker::start(command, self.shares.take(user.uid, Share::Workers, 1)?)?;
+        let (policies, results) = Default::default();
+        Ok(Resolver { worker, user: user.clone(), started: Instant::now(), policies, results })
+    }
+
+    async fn ask(
+        &self,
+        resolver: &mut Resolver,
+        policy: &Arc<Parsed>,
+        context: &Context,
+        ceiling: Option<AsCeiling>,
+    ) -> anyhow::Result<Arc<Resolved>> {
+        let sent = resolver.policies.iter().position(|it| it.is_same(policy));
+        let job = Resolve {
+            number: sent.unwrap_or(resolver.policies.len()),
+            policy: sent.is_none().then(|| policy.clone()),
+            context: context.clone(),
+            ceiling,
+            known: resolver.results.iter().map(|(digest, _)| *digest).collect(),
+            time: self.shares.config.resolve_time,
+        };
+        resolver.policies.extend(job.policy.clone());
+        let job = Worker::encode(job, sent.is_none()).await?;
+        let Resolution { digest, policy } = resolver.worker.call(&job).await?;
+        let known = resolver.results.iter().position(|(known, _)| *known == digest);
+        let policy = match known.and_then(|index| resolver.results.remove(index)) {
+            Some((_, policy)) => policy,
+            None => self.accept(policy.context("the worker sent no policy")?).await?,
+        };
+        resolver.results.push_front((digest, policy.clone()));
+        resolver.results.truncate(KNOWN);
+        Ok(policy)
+    }
+
+    /// Validates a policy that another process resolved, and gives the one copy of it.
+    pub async fn accept(&self, policy: Arc<Resolved>) -> anyhow::Result<Arc<Resolved>> {
+        let in_use = self.in_use.clone();
+        on_thread("validate", move || {
+            policy.validate()?;
+            let mut policy = Arc::unwrap_or_clone(policy);
+            let key = digest(&policy);
+            let others: Vec<_> = {
+                let mut in_use = lock(&in_use);
+                if let Some(same) = in_use.get(&key).and_then(Weak::upgrade) {
+                    return Ok(same);
+                }
+                in_use.retain(|_, other| other.strong_count() > 0);
+                in_use.values().filter_map(Weak::upgrade).collect()
+            };
+            if let Some(kin) = others.iter().find(|other| other.hash() == policy.hash()) {
+                policy.share_rules(kin);
+            }
+            policy.warm_up();
+            let policy = Arc::new(policy);
+            lock(&in_use).insert(key, Arc::downgrade(&policy));
+            Ok(policy)
+        })
+        .await?
+    }
+}

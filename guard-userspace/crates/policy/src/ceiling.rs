@@ -1,0 +1,100 @@
+//! Where a ceiling lets agents work.
+//!
+//! The caller chooses `${workspace}`. If a ceiling grants through it, as the preset `workspace`
+//! does, the caller could otherwise have it grant anything.
+
+use std::path::Path;
+
+use super::context::Context;
+use super::document::Text;
+use super::error::Error;
+use super::load::{Parsed, Unit};
+use super::pattern::{Matcher, Variables, names_of};
+use super::rules::{Key, Tier};
+
+/// Whether a file's `workspaces` take in `directory`. With `below`, what lies in a match counts too.
+fn covers(
+    unit: &Unit,
+    list: &[Text],
+    home: &Path,
+    directory: &Path,
+    below: bool,
+) -> Result<bool, Error> {
+    let context = Context { home: home.to_owned(), ..Context::default() };
+    let (mut listed, mut excepted) = (false, false);
+    for text in list {
+        let exception = text.value.strip_prefix('!');
+        let any = match text.value.contains("${") {
+            true => Err(Error::new("`workspaces` takes no variable but `~`")),
+            false => {
+                Matcher::parse(Key::Read, exception.unwrap_or(&text.value), Variables::Of(&context))
+            }
+        };
+        let any = any.map_err(|error| error.at(unit.source.place(&text.span)))?;
+        let exactly = !below && exception.is_none();
+        let matches = |matcher: &Matcher| matches!(matcher, Matcher::Path(glob) if glob.matches(&names_of(directory), true, exactly));
+        *if exception.is_some() { &mut excepted } else { &mut listed } |= any.iter().any(matches);
+    }
+    Ok(listed && !excepted)
+}
+
+/// Checks the syntax of a file's `workspaces`.
+pub(super) fn check_workspaces(unit: &Unit) -> Result<(), Error> {
+    let (list, anywhere) = (unit.document.workspaces.as_deref(), Path::new("/home"));
+    covers(unit, list.unwrap_or_default(), anywhere, anywhere, false).map(drop)
+}
+
+impl Parsed {
+    fn workspace_lists(&self) -> impl Iterator<Item = (&Unit, &[Text])> {
+        self.units.iter().filter_map(|unit| Some((&**unit, unit.document.workspaces.as_deref()?)))
+    }
+
+    /// Whether it has the key `workspaces`, which only a ceiling acts on.
+    pub fn limits_workspaces(&self) -> bool {
+        self.workspace_lists().next().is_some()
+    }
+
+    /// The first rule that widens access through one of the caller's variables, with its place.
+    fn callers_grant(&self) -> Option<String> {
+        self.units.iter().find_map(|unit| {
+            let mut texts = unit.document.lists.iter().flat_map(|(tier, _, texts)| {
+                texts.iter().filter(move |it| it.value.starts_with('!') != (*tier == Tier::Allow))
+            });
+            let Text { value, span } = texts.find(|text| text.value.contains("${"))?;
+            Some(format!("\"{value}\" at {}:{}", unit.source.label, unit.source.line(span.start)))
+        })
+    }
+
+    /// What an administrator should hear about this policy as the ceiling.
+    pub fn ceiling_warning(&self) -> Option<String> {
+        let grant = self.callers_grant().filter(|_| !self.limits_workspaces())?;
+        Some(format!(
+            "the ceiling grants {grant}, and callers choose their workspace: say where it may be, \
+             as in `workspaces = [\"~/src/**\"]`"
+        ))
+    }
+
+    /// Whether this policy, as the ceiling, lets an agent work in that context.
+    pub fn admits(&self, context: &Context) -> Result<(), Error> {
+        let Some(workspace) = &context.workspace else { return Ok(()) };
+        if self.ceiling_warning().is_some() && context.home.starts_with(workspace) {
+            let message = format!("the workspace can't be {}", workspace.display());
+            return Err(Error::new(message).help("change to a project's directory"));
+        }
+        let repository = context.git_common_dir.as_ref().filter(|it| !it.starts_with(workspace));
+        let places = [("workspace", Some(workspace), false), ("repository", repository, true)];
+        for (unit, list) in self.workspace_lists() {
+            for (what, directory, below) in places {
+                if let Some(directory) = directory
+                    && !covers(unit, list, &context.home, directory, below)?
+                {
+                    let list = Vec::from_iter(list.iter().map(|text| &text.value));
+                    let message = format!("the {what} can't be {}", directory.display());
+                    let help = format!("{} has workspaces = {list:?}", unit.source.label);
+                    return Err(Error::new(message).help(help));
+                }
+            }
+        }
+        Ok(())
+    }
+}

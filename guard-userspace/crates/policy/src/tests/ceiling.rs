@@ -1,0 +1,57 @@
+//! Where a ceiling lets agents work.
+
+use super::*;
+
+fn ceiling(text: &str) -> Result<Parsed, Error> {
+    load_text("ceiling", &format!("version = 1\n{text}"), Path::new(NO_POLICIES))
+}
+
+fn admits(ceiling: &Parsed, workspace: &str) -> bool {
+    let workspace = Some(workspace.into());
+    ceiling.admits(&Context { home: "/home/u".into(), workspace, ..Context::default() }).is_ok()
+}
+
+#[test]
+fn a_ceiling_that_grants_the_workspace_warns_and_refuses_the_home() {
+    let open = ceiling("extends = ['workspace']").unwrap();
+    assert!(open.ceiling_warning().unwrap().contains("${workspace"));
+    assert_eq!(
+        ["/", "/home", "/home/u", "/home/u/app"].map(|it| admits(&open, it)),
+        [false, false, false, true]
+    );
+
+    let fixed = ceiling("allow.write = ['/srv/**']\ndeny.read = ['${workspace}/key']").unwrap();
+    assert!(fixed.ceiling_warning().is_none() && admits(&fixed, "/home/u"));
+}
+
+#[test]
+fn workspaces_bind_the_workspace_and_its_repository() {
+    let limited =
+        ceiling("extends = ['workspace']\nworkspaces = ['~/src/*', '!~/src/bin']").unwrap();
+    assert_eq!(limited.ceiling_warning(), None);
+    let places = ["/home/u/src/app", "/home/u/src/app/sub", "/home/u/src/bin", "/home/u/.local"];
+    assert_eq!(places.map(|it| admits(&limited, it)), [true, false, false, false]);
+
+    let worktree = |repository: &str| Context {
+        home: "/home/u".into(),
+        workspace: Some("/home/u/src/tree".into()),
+        git_common_dir: Some(repository.into()),
+        ..Context::default()
+    };
+    limited.admits(&worktree("/home/u/src/app/.git")).unwrap();
+    assert!(
+        limited
+            .admits(&worktree("/home/u/.local/bin"))
+            .unwrap_err()
+            .message()
+            .contains("repository")
+    );
+}
+
+#[test]
+fn a_bad_entry_is_an_error_with_its_line() {
+    for entry in ["${workspace}/**", "src/**"] {
+        let error = ceiling(&format!("workspaces = ['{entry}']")).unwrap_err();
+        assert_eq!(error.location(), Some(("<ceiling>", 2)), "{error}");
+    }
+}

@@ -1,0 +1,90 @@
+//! Answers one question of one scope: judge, ask upstream, admit, and only then reply.
+
+use std::sync::Arc;
+
+use guard_protocol::rpc::Channel;
+use guard_protocol::services::{Request, ResolverRequest};
+use guard_sys::watched::Watched;
+use hickory_proto::rr::RecordType;
+use serde::de::DeserializeOwned;
+
+use super::peer::{Flow, Peers};
+use super::resolv_conf::ResolvConf;
+use super::server::Service;
+use super::upstream::Upstream;
+use super::wire::{Answer, Question, host_name};
+
+/// The types that are asked upstream. Others are answered as empty: HTTPS and SVCB records
+/// carry addresses of their own, and ANY and zone transfers are of no use to a client.
+const FORWARDED: [RecordType; 7] = [
+    RecordType::A,
+    RecordType::AAAA,
+    RecordType::CNAME,
+    RecordType::MX,
+    RecordType::PTR,
+    RecordType::SRV,
+    RecordType::TXT,
+];
+
+/// What all scopes' look-ups have in common.
+pub struct Shared {
+    pub controller: Channel,
+    pub peers: Peers,
+    pub resolv_conf: Watched<ResolvConf>,
+    pub upstream: Upstream,
+}
+
+pub struct Lookups {
+    pub shared: Arc<Shared>,
+    pub scope: u32,
+}
+
+impl Service for Lookups {
+    async fn caller(&self, flow: Flow) -> Option<u32> {
+        let cookie = self.shared.peers.cookie(flow).ok()?;
+        self.ask(ResolverRequest::Caller { scope: self.scope, cookie }).await.ok()?
+    }
+
+    async fn answer(&self, pid: u32, question: Question) -> Answer {
+        self.try_answer(pid, &question).await.unwrap_or_else(|error| {
+            tracing::error!("can't answer for {}: {error:#}", question.name.to_ascii());
+            Answer::FAILURE
+        })
+    }
+}
+
+impl Lookups {
+    async fn ask<T: DeserializeOwned>(&self, request: ResolverRequest) -> anyhow::Result<T> {
+        self.shared.controller.call(Request::Resolver(request)).await
+    }
+
+    async fn try_answer(&self, pid: u32, question: &Question) -> anyhow::Result<Answer> {
+        let scope = self.scope;
+        let Some(name) = host_name(&question.name) else {
+            if !question.name.is_root() {
+                let text = question.name.to_ascii().trim_end_matches('.').to_owned();
+                self.ask::<()>(ResolverRequest::Malformed { scope, pid, text }).await?;
+            }
+            return Ok(Answer::NO_SUCH_NAME);
+        };
+        let answer = if name.rsplit('.').next() == Some("localhost") {
+            Answer::loopback(question)
+        } else {
+            let conf = self.shared.resolv_conf.current();
+            let (name, kind, setup) = (name.clone(), question.kind.into(), conf.client_setup());
+            if !self.ask::<bool>(ResolverRequest::Judge { scope, pid, name, kind, setup }).await? {
+                // Any other code makes clients retry, or give up before their next search domain.
+                return Ok(Answer::NO_SUCH_NAME);
+            }
+            if !FORWARDED.contains(&question.kind) {
+                return Ok(Answer::NO_RECORDS);
+            }
+            self.shared.upstream.ask(&conf, question).await
+        };
+        let (aliases, addresses) = (answer.aliases().collect(), Vec::from_iter(answer.addresses()));
+        if !addresses.is_empty() {
+            self.ask::<()>(ResolverRequest::Admit { scope, name, aliases, addresses }).await?;
+        }
+        Ok(answer)
+    }
+}

@@ -1,0 +1,134 @@
+//! The approval page, on loopback.
+//!
+//! The floor keeps guarded processes from this port. The checks here keep out the other sites in
+//! the person's browser (Host and Origin). The controller checks the token, which keeps out the
+//! other users of the machine.
+
+use std::net::{IpAddr, TcpListener};
+
+use axum::extract::{DefaultBodyLimit, Request, State};
+use axum::http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use axum::http::{Method, StatusCode, uri::Authority};
+use axum::middleware::{self, Next};
+use axum::response::{IntoResponse, Response};
+use axum::routing::{get, post};
+use axum::{Json, Router};
+use guard_protocol::approvals::Answer;
+use guard_protocol::rpc::Channel;
+use guard_protocol::services::{self, PageRequest};
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+/// More than any ticket or token, and far less than the controller takes in one request.
+const MAX_KEY_BYTES: usize = 256;
+
+const HEADERS: [(HeaderName, &str); 4] = [
+    (
+        header::CONTENT_SECURITY_POLICY,
+        "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; \
+         img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; \
+         require-trusted-types-for 'script'",
+    ),
+    (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+    (header::REFERRER_POLICY, "same-origin"),
+    (header::CACHE_CONTROL, "no-store"),
+];
+
+type Refusal = (StatusCode, String);
+
+pub async fn run(controller: Channel, listener: TcpListener) -> anyhow::Result<()> {
+    crate::announce(&controller).await?;
+    let file = |kind: &'static str, body: &'static str| {
+        get(async move || ([(header::CONTENT_TYPE, format!("text/{kind}; charset=utf-8"))], body))
+    };
+    let router = Router::new()
+        .route("/", file("html", include_str!("assets/index.html")))
+        .route("/page.js", file("javascript", include_str!("assets/page.js")))
+        .route("/page.css", file("css", include_str!("assets/page.css")))
+        .route("/api/session", post(session))
+        .route("/api/state", get(state))
+        .route("/api/answer", post(answer))
+        .layer(DefaultBodyLimit::max(1024))
+        .layer(middleware::from_fn(same_origin_only))
+        .with_state(controller);
+    Ok(crate::listener::serve(listener, router).await?)
+}
+
+async fn same_origin_only(request: Request, next: Next) -> Response {
+    let mut response = if is_same_origin(request.method(), request.headers()) {
+        next.run(request).await
+    } else {
+        (StatusCode::FORBIDDEN, "wrong Host or Origin").into_response()
+    };
+    for (name, value) in HEADERS {
+        response.headers_mut().insert(name, HeaderValue::from_static(value));
+    }
+    response
+}
+
+fn is_same_origin(method: &Method, headers: &HeaderMap) -> bool {
+    let Some(host) = headers.get(header::HOST).and_then(|host| host.to_str().ok()) else {
+        return false;
+    };
+    // Any other name may be a site that made its DNS point here. The port is free, for `ssh -L`.
+    let local = host.parse::<Authority>().is_ok_and(|authority| {
+        let name = authority.host().trim_matches(['[', ']']);
+        name == "localhost" || name.parse().is_ok_and(|ip: IpAddr| ip.is_loopback())
+    });
+    local
+        && match headers.get(header::ORIGIN) {
+            Some(origin) => *origin == format!("http://{host}"),
+            None => method == Method::GET,
+        }
+}
+
+/// The ticket or token of a request. Not a cookie, which every port of the host gets.
+fn bearer(headers: &HeaderMap) -> String {
+    let value = headers.get(header::AUTHORIZATION).and_then(|value| value.to_str().ok());
+    let key = value.and_then(|value| value.strip_prefix("Bearer "));
+    key.filter(|key| key.len() <= MAX_KEY_BYTES).unwrap_or_default().to_owned()
+}
+
+/// `failure` is the status for the controller's refusal.
+async fn ask(
+    controller: &Channel,
+    request: PageRequest,
+    failure: StatusCode,
+) -> Result<Value, Refusal> {
+    let answer = controller.call::<Option<Value>>(services::Request::Page(request)).await;
+    answer.map_err(|error| (failure, format!("{error:#}")))?.ok_or_else(|| {
+        (StatusCode::UNAUTHORIZED, "run `agent-guard approvals web` for a new link".into())
+    })
+}
+
+async fn session(
+    State(controller): State<Channel>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, Refusal> {
+    let request = PageRequest::Redeem { ticket: bearer(&headers) };
+    Ok(Json(json!({ "token": ask(&controller, request, StatusCode::SERVICE_UNAVAILABLE).await? })))
+}
+
+async fn state(
+    State(controller): State<Channel>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, Refusal> {
+    let request = PageRequest::State { token: bearer(&headers) };
+    ask(&controller, request, StatusCode::SERVICE_UNAVAILABLE).await.map(Json)
+}
+
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Click {
+    id: String,
+    answer: Answer,
+}
+
+async fn answer(
+    State(controller): State<Channel>,
+    headers: HeaderMap,
+    Json(Click { id, answer }): Json<Click>,
+) -> Result<Json<Value>, Refusal> {
+    let request = PageRequest::Answer { token: bearer(&headers), id, answer };
+    ask(&controller, request, StatusCode::CONFLICT).await.map(Json)
+}

@@ -1,0 +1,75 @@
+//! What the daemon would add to a policy on this machine, worked out without the daemon.
+
+use std::path::Path;
+
+use anyhow::{Context as _, Result};
+use guard_common::table::fs_key::{FIRST_DYNAMIC, FOLDS_CASE};
+use guard_controller::kernel::Survey;
+use guard_policy::text::printable;
+use guard_policy::{Context, Filesystem, Floor, Parsed, Resolved, compile, within};
+use guard_protocol::config::Config;
+use guard_sys::mounts::{Namespace, View};
+
+/// The daemon's settings. A fault in them doesn't keep anybody from looking at a policy.
+pub fn settings() -> Config {
+    Config::load(None).unwrap_or_else(|error| {
+        eprintln!("warning: using the default settings: {}", printable(&format!("{error:#}")));
+        Config::default()
+    })
+}
+
+/// The mounts that an agent started here would have.
+pub fn own_filesystems() -> Result<Vec<Filesystem>> {
+    const MAY_FOLD_CASE: [&str; 5] = ["bcachefs", "ext4", "f2fs", "overlay", "tmpfs"];
+    let (mut namespace, _) = Namespace::open(std::process::id()).context("opening mountinfo")?;
+    namespace.refresh(|device| Ok((device.saturating_add(FIRST_DYNAMIC), false)))?;
+    let mut filesystems = View::of([&namespace]).filesystems;
+    // Only the loaded guard knows which of these have directories that can ignore case.
+    for filesystem in filesystems.iter_mut().filter(|it| MAY_FOLD_CASE.contains(&&*it.kind)) {
+        if Survey::of(&filesystem.mounts[0].point).is_some_and(|survey| survey.folds_case) {
+            filesystem.key |= FOLDS_CASE;
+        }
+    }
+    Ok(filesystems)
+}
+
+/// The floor, the ceiling and the mounts. Each adds to a table, so a policy that is near the limit
+/// may compile without them and not with them.
+pub struct Machine {
+    pub config: Config,
+    floor: Floor,
+    ceiling: Option<Parsed>,
+    filesystems: Vec<Filesystem>,
+}
+
+impl Machine {
+    pub fn new(config: Config, file: Option<&Path>, ceiling: Option<Parsed>) -> Result<Self> {
+        Ok(Self {
+            floor: guard_controller::floor(&config, file),
+            config,
+            ceiling,
+            filesystems: own_filesystems()?,
+        })
+    }
+
+    pub fn resolve(&self, parsed: &Parsed, context: &Context) -> Result<Resolved> {
+        let (parsed, context) = (parsed.clone(), context.clone());
+        Ok(within(self.config.shares.resolve_time, move || parsed.resolve(&context))??)
+    }
+
+    /// Compiles the tables that `run` would, for the agent and each type of subagent. Returns the
+    /// size of the agent's.
+    pub fn compile(&self, policy: &Resolved, context: &Context) -> Result<usize> {
+        let ceiling = self.ceiling.as_ref().map(|it| self.resolve(it, context)).transpose();
+        let ceiling = ceiling.context("under the administrator's ceiling")?.map(Into::into);
+        let stack =
+            guard_controller::first_stack(self.floor.clone(), ceiling, policy.clone().into())?;
+        let bytes = size_of_val(&compile(&stack, &self.filesystems)?[..]);
+        for (_, subagent) in policy.subagents() {
+            let mut nested = stack.clone();
+            nested.layers.push(subagent.clone().into());
+            compile(&nested, &self.filesystems)?;
+        }
+        Ok(bytes)
+    }
+}

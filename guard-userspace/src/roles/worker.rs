@@ -1,0 +1,102 @@
+//! The workers. Jobs come on standard input, and results go to standard output.
+
+use std::io::{BufRead, BufWriter, Write, stdin, stdout};
+use std::sync::Arc;
+
+use anyhow::{Context as _, bail};
+use guard_policy::{Context, Parsed, Recent, digest, within};
+use guard_protocol::jobs::{AsCeiling, Compile, Resolution, Resolve};
+use guard_sys::users::User;
+use rustix::process::Resource;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use super::confine;
+
+/// The compiler's own budget for states keeps it far below this.
+const MEMORY_BYTES: u64 = 2 << 30;
+const NICENESS: i32 = 10;
+/// The OOM killer takes a worker first.
+const OOM_SCORE: i32 = 1000;
+
+fn next_job<T: DeserializeOwned>() -> anyhow::Result<Option<T>> {
+    let line = stdin().lock().split(b'\n').next().transpose()?;
+    Ok(line.map(|line| serde_json::from_slice(&line)).transpose()?)
+}
+
+/// Returns whether the job succeeded.
+fn answer(result: anyhow::Result<impl Serialize>) -> anyhow::Result<bool> {
+    let result = result.map_err(|error| format!("{error:#}"));
+    stdout().write_all(&[&serde_json::to_vec(&result)?[..], b"\n"].concat())?;
+    Ok(result.is_ok())
+}
+
+pub fn compile() -> anyhow::Result<()> {
+    let work = || {
+        rustix::process::nice(NICENESS)?;
+        confine::to_system_user("compile", OOM_SCORE)?;
+        // It can open no file or socket, and start no process.
+        for (resource, value) in
+            [(Resource::Nofile, 0), (Resource::Nproc, 0), (Resource::Data, MEMORY_BYTES)]
+        {
+            confine::limit(resource, value)?;
+        }
+        let Compile { stack, filesystems, time } = next_job()?.context("no job came")?;
+        confine::limit(Resource::Cpu, time.as_secs() + 1)?;
+        anyhow::Ok(guard_policy::compile(&stack, &filesystems)?)
+    };
+    let cells = match work() {
+        Ok(cells) => cells,
+        Err(error) => return answer(Err::<(), _>(error)).map(drop),
+    };
+    answer(Ok(()))?;
+    let mut out = BufWriter::with_capacity(64 << 10, stdout().lock());
+    cells.iter().try_for_each(|cell| out.write_all(&cell.to_ne_bytes()))?;
+    Ok(out.flush()?)
+}
+
+/// What a resolving worker keeps from one job to the next.
+#[derive(Default)]
+struct Resolver {
+    policies: Vec<Arc<Parsed>>,
+    recent: Recent,
+}
+
+impl Resolver {
+    fn resolve(&mut self, job: Resolve) -> anyhow::Result<Resolution> {
+        self.policies.extend(job.policy);
+        let Some(parsed) = self.policies.get(job.number) else { bail!("the job names no policy") };
+        let mut context = job.context;
+        if let Some(AsCeiling { home, verify }) = job.ceiling {
+            let found = Context::discover(&home, context.workspace.as_deref().filter(|_| verify))?;
+            context = if verify { found } else { Context { home: found.home, ..context } };
+            parsed.admits(&context)?;
+        }
+        let policy = self.recent.resolve(parsed, &context)?;
+        let digest = digest(&policy);
+        Ok(Resolution { digest, policy: (!job.known.contains(&digest)).then_some(policy) })
+    }
+}
+
+/// With the user's real ids, it sees what the agent will, on FUSE and NFS too.
+pub fn resolve(user: &User) -> anyhow::Result<()> {
+    let confined = user.groups().map_err(Into::into).and_then(|groups| {
+        confine::to_user("resolve", OOM_SCORE, user.uid, user.gid, &groups)?;
+        confine::limit(Resource::Data, MEMORY_BYTES)
+    });
+    if confined.is_err() {
+        return answer(confined).map(drop);
+    }
+    let mut resolver = Resolver::default();
+    while let Some(job) = next_job::<Resolve>()? {
+        let (result, back) = match within(job.time, move || (resolver.resolve(job), resolver)) {
+            Ok(done) => done,
+            Err(late) => (Err(late.into()), Resolver::default()),
+        };
+        if !answer(result)? {
+            break;
+        }
+        resolver = back;
+    }
+    Ok(())
+}
