@@ -43,6 +43,36 @@ tests:
           - exp_labels: {severity: warning, job: agent-guard, host: gone}
             exp_annotations: {summary: "No metrics from gone. Without the daemon, users can't start agents."}
 
+  - name: services, frozen agents and shares
+    interval: 1m
+    input_series:
+      - {series: 'agent_guard_service_up{host="a", service="resolver"}', values: 1 0x5}
+      - {series: 'agent_guard_service_up{host="a", service="page"}', values: 1 1 0 1 1 1}
+      - {series: 'agent_guard_service_restarts_total{host="a", service="page"}', values: 0 0 1 1 1 1}
+      - {series: 'agent_guard_service_restarts_total{host="b", service="page"}', values: 0+6x5}
+      - {series: 'agent_guard_frozen_agents{host="a"}', values: 0 1x5}
+      - {series: 'agent_guard_frozen_agents{host="b"}', values: 0 0 0 0 1 1}
+      - {series: 'agent_guard_share_exhausted{host="a", uid="1000", share="scopes"}', values: _ _ 1x3}
+    alert_rule_test:
+      - alertname: AgentGuardServiceDown
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, service: resolver}
+            exp_annotations: {summary: The resolver service on a is down. See the daemon's log.}
+          - exp_labels: {severity: warning, host: b, service: page}
+            exp_annotations: {summary: The page service on b is down. See the daemon's log.}
+      - alertname: AgentGuardAgentFrozen
+        eval_time: 5m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a}
+            exp_annotations: {summary: An agent on a is frozen. agent-guard status says why.}
+      - {alertname: AgentGuardShareExhausted, eval_time: 1m}
+      - alertname: AgentGuardShareExhausted
+        eval_time: 2m
+        exp_alerts:
+          - exp_labels: {severity: warning, host: a, uid: "1000", share: scopes}
+            exp_annotations: {summary: "uid 1000 on a has used up its share: scopes."}
+
   - name: unguarded agents
     interval: 1m
     input_series:

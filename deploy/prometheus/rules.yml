@@ -69,6 +69,27 @@ groups:
         annotations:
           summary: "{{ $labels.host }} refused a policy and kept the last good one."
 
+      # Down for two minutes, or dying again and again.
+      - alert: AgentGuardServiceDown
+        expr: agent_guard_service_up == 0 or increase(agent_guard_service_restarts_total[10m]) > 3
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "The {{ $labels.service }} service on {{ $labels.host }} is down. See the daemon's log."
+
+      - alert: AgentGuardAgentFrozen
+        expr: agent_guard_frozen_agents > 0
+        for: 2m
+        labels: {severity: warning}
+        annotations:
+          summary: "An agent on {{ $labels.host }} is frozen. agent-guard status says why."
+
+      - alert: AgentGuardShareExhausted
+        expr: agent_guard_share_exhausted == 1
+        labels: {severity: warning}
+        annotations:
+          summary: "uid {{ $labels.uid }} on {{ $labels.host }} has used up its share: {{ $labels.share }}."
+
       # Hosts that don't have the policies of more than half of their ring.
       - alert: AgentGuardPolicyDrift
         expr: |

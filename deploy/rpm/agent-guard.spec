@@ -23,6 +23,8 @@ mkdir %{buildroot}/etc/agent-guard/policies
 mv %{buildroot}/usr/share/zsh/vendor-completions %{buildroot}/usr/share/zsh/site-functions
 
 %post
+# Without systemd, the services run as nobody.
+if command -v systemd-sysusers >/dev/null; then systemd-sysusers agent-guard.conf; fi
 if [ "$1" = 1 ]; then systemctl --quiet enable agent-guard.socket agent-guard.service || true; fi
 [ -d /run/systemd/system ] || exit 0
 systemctl daemon-reload
@@ -49,6 +51,7 @@ if [ -d /run/systemd/system ]; then systemctl daemon-reload || true; fi
 /usr/bin/agent-guard
 /usr/lib/agent-guard
 /usr/lib/systemd/system/agent-guard.*
+/usr/lib/sysusers.d/agent-guard.conf
 /usr/share/agent-guard
 /usr/share/bash-completion/completions/agent-guard
 /usr/share/fish/vendor_completions.d/agent-guard.fish

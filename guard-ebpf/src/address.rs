@@ -5,33 +5,33 @@ use guard_common::report::{Reason, flag};
 use guard_common::table::{State, Table, tag};
 use guard_common::verdict::{Op, Right};
 
-use crate::case::{Case, Outcome, manner, right};
 use crate::dns;
 use crate::feed::Feed;
 use crate::kernel::{Dentry, IPPROTO_TCP, IPPROTO_UDP, Sock, global, now, offset, read};
 use crate::listeners;
 use crate::maps::{ADMISSIONS, BoundTable, RESERVED_PORTS, lookup};
-use crate::place::Place;
-use crate::scope::{Standing, Subject};
+use crate::path_state::PathState;
+use crate::request::{AccessRequest, Outcome, options, right};
+use crate::scope::{Membership, ScopeRef};
 use crate::walk::walk;
 
 const CONNECT: u32 = right(Right::Connect);
 
-/// The place of the key that is `tag` followed by the case's text.
+/// The path state of the key that is `tag` followed by the request's text.
 #[inline(always)]
-fn place_of_text(case: &Case, tag: u8) -> Place {
-    let state = BoundTable::of(case.binding).and_then(|table| {
+fn path_state_of_text(request: &AccessRequest, tag: u8) -> PathState {
+    let state = BoundTable::of(request.binding).and_then(|table| {
         let start = table.step(State::ROOT, tag)?;
-        Feed::bytes(case.binding, start, case.text, case.text_length.into()).run()
+        Feed::bytes(request.binding, start, request.text, request.text_length.into()).run()
     });
-    state.map_or(Place::lost(Reason::Internal), Place::at)
+    state.map_or(PathState::lost(Reason::Internal), PathState::at)
 }
 
 /// A connect or a send to an address. Its steps are functions of their own, since the verifier
 /// allows a whole chain of calls only 512 bytes of stack.
 #[repr(C)]
-pub struct Dial {
-    case: Case,
+pub struct Connection {
+    request: AccessRequest,
     sock: Sock,
     endpoint: Endpoint,
     zero: u32,
@@ -39,8 +39,8 @@ pub struct Dial {
 
 /// What host name rules say about `endpoint`.
 #[inline(always)]
-fn admission(subject: Subject, endpoint: Endpoint) -> Option<Admission> {
-    let (scope, port, time) = (subject.fixed().serial, u16::from_be(endpoint.port), now());
+fn admission(scope: ScopeRef, endpoint: Endpoint) -> Option<Admission> {
+    let (scope, port, time) = (scope.fixed().serial, u16::from_be(endpoint.port), now());
     for bits in AdmissionKey::BITS {
         let key = AdmissionKey::new(scope, endpoint.address, port, bits);
         if let Some(entry) = lookup(&ADMISSIONS, &key) {
@@ -50,23 +50,23 @@ fn admission(subject: Subject, endpoint: Endpoint) -> Option<Admission> {
     None
 }
 
-impl Dial {
+impl Connection {
     #[inline(always)]
-    pub fn new(subject: Subject, sock: Sock, endpoint: Endpoint) -> Self {
-        let case = Case::new(subject, subject.binding(), Op::Connect, Reason::Internal);
-        Self { case, sock, endpoint, zero: 0 }
+    pub fn new(scope: ScopeRef, sock: Sock, endpoint: Endpoint) -> Self {
+        let request = AccessRequest::new(scope, scope.binding(), Op::Connect, Reason::Internal);
+        Self { request, sock, endpoint, zero: 0 }
     }
 
     #[inline(always)]
     pub fn judge(&mut self) -> Outcome {
-        if weigh(self) == 0 {
+        if evaluate(self) == 0 {
             return Outcome::ALLOW;
         }
-        if self.case.reason == Reason::Policy as u8 {
+        if self.request.reason == Reason::Policy as u8 {
             settle_by_self(self);
             settle_by_name(self);
         }
-        self.case.decide()
+        self.request.decide()
     }
 
     /// The kernel takes an address of zeros for the socket's own, or else for loopback.
@@ -84,9 +84,9 @@ impl Dial {
 
     /// Takes the ruling from the table. Returns whether anything may object.
     #[inline(always)]
-    fn weigh(&mut self) -> Option<bool> {
+    fn evaluate(&mut self) -> Option<bool> {
         let (protocol, port) = (self.sock.protocol()?, self.endpoint.port);
-        let by_name = Subject::at(self.case.slot)?.dns_port() != 0;
+        let by_name = ScopeRef::at(self.request.slot)?.dns_port() != 0;
         if by_name && port == dns::PORT && matches!(protocol, IPPROTO_TCP | IPPROTO_UDP) {
             // The cgroup programs send it to the controller instead.
             return Some(false);
@@ -94,106 +94,103 @@ impl Dial {
         if self.endpoint.is_unspecified() {
             self.resolve_unspecified()?;
         }
-        let case = &mut self.case;
-        case.text = &raw const self.endpoint as u64;
-        case.text_length = Endpoint::KEY_BYTES as u8;
-        case.flags = flag::ADDRESS;
+        let request = &mut self.request;
+        request.text = &raw const self.endpoint as u64;
+        request.text_length = Endpoint::KEY_BYTES as u8;
+        request.flags = flag::ADDRESS;
         if self.endpoint.is_loopback()
             && lookup(&RESERVED_PORTS, &u16::from_be(port).into()).is_some()
         {
-            (case.op, case.reason) = (Op::Floor as u8, Reason::ReservedPort as u8);
+            (request.op, request.reason) = (Op::Floor as u8, Reason::ReservedPort as u8);
             return Some(true);
         }
-        let place = place_of_text(case, tag::ADDRESS);
-        if place.is_clear(CONNECT) && !by_name {
+        let path_state = path_state_of_text(request, tag::ADDRESS);
+        if path_state.is_clear(CONNECT) && !by_name {
             return Some(false);
         }
         // Resolvers connect a UDP socket to port 0 or 65535 only to sort addresses by route.
         if protocol == IPPROTO_UDP && matches!(port, 0 | u16::MAX) {
-            case.manner |= manner::QUIET;
+            request.options |= options::QUIET;
         }
-        case.consult(place, CONNECT);
+        request.consult(path_state, CONNECT);
         Some(true)
     }
 }
 
 global! {
-    guard_weigh_dial as fn weigh(dial: &mut Dial) -> u32, or 1, {
-        u32::from(dial.weigh() != Some(false))
+    guard_evaluate_connection as fn evaluate(connection: &mut Connection) -> u32, or 1, {
+        u32::from(connection.evaluate() != Some(false))
     }
 }
 
 global! {
-    guard_settle_by_self as fn settle_by_self(dial: &mut Dial) -> u32, or 0, {
-        let ruling = dial.case.ruling;
-        if dial.endpoint.is_loopback()
+    guard_settle_by_self as fn settle_by_self(connection: &mut Connection) -> u32, or 0, {
+        let ruling = connection.request.ruling;
+        if connection.endpoint.is_loopback()
             && ruling.settles & ruling.soft != 0
-            && let Some(subject) = Subject::at(dial.case.slot)
-            && listeners::is_own(subject, dial.sock, dial.endpoint) == Some(true)
+            && let Some(scope) = ScopeRef::at(connection.request.slot)
+            && listeners::is_own(scope, connection.sock, connection.endpoint) == Some(true)
         {
-            dial.case.ruling = ruling.settled_by(ruling.settles);
+            connection.request.ruling = ruling.settled_by(ruling.settles);
         }
         0
     }
 }
 
 global! {
-    guard_settle_by_name as fn settle_by_name(dial: &mut Dial) -> u32, or 0, {
-        if let Some(subject) = Subject::at(dial.case.slot).filter(|it| it.dns_port() != 0)
-            && let Some(admission) = admission(subject, dial.endpoint)
+    guard_settle_by_name as fn settle_by_name(connection: &mut Connection) -> u32, or 0, {
+        if let Some(scope) = ScopeRef::at(connection.request.slot).filter(|it| it.dns_port() != 0)
+            && let Some(admission) = admission(scope, connection.endpoint)
         {
-            let ruling = &mut dial.case.ruling;
-            *ruling = ruling.settled_by(admission.allow);
-            ruling.ask = ruling.ask & !admission.approved | admission.ask;
-            ruling.deny |= admission.deny;
+            connection.request.ruling = admission.apply(connection.request.ruling);
         }
         0
     }
 }
 
-/// The place of a Unix socket's name. The peer's own dentry is judged, not the path that was typed.
+/// The path state of a Unix socket's name. The peer's own dentry is judged, not the path that was typed.
 #[inline(always)]
-fn place_of_peer(case: &mut Case, peer: Sock, address: u64) -> Option<Place> {
+fn path_state_of_peer(request: &mut AccessRequest, peer: Sock, address: u64) -> Option<PathState> {
     const NAME_START: u32 = 3; // After the family and the leading NUL.
-    case.file = Dentry(read(peer.0 + offset!(unix_dentry))?);
-    if case.file != Dentry::NONE {
-        return Some(walk(case.binding, case.file, false));
+    request.file = Dentry(read(peer.0 + offset!(unix_dentry))?);
+    if request.file != Dentry::NONE {
+        return Some(walk(request.binding, request.file, false));
     }
     let length = read::<u32>(address + offset!(unix_address_length))?;
-    case.text = address + offset!(unix_address_name) + u64::from(NAME_START);
-    case.text_length = length.saturating_sub(NAME_START) as u8;
-    case.flags = flag::ABSTRACT;
-    Some(place_of_text(case, tag::ABSTRACT))
+    request.text = address + offset!(unix_address_name) + u64::from(NAME_START);
+    request.text_length = length.saturating_sub(NAME_START) as u8;
+    request.flags = flag::ABSTRACT;
+    Some(path_state_of_text(request, tag::ABSTRACT))
 }
 
 global! {
-    /// Sets the case's place. On entry `text` is the peer's `struct sock`.
-    guard_locate_peer as fn locate_peer(case: &mut Case) -> u32, or 0, {
-        let peer = Sock(case.text);
-        let place = read(peer.0 + offset!(unix_address))
-            .and_then(|address| place_of_peer(case, peer, address));
-        case.place = place.unwrap_or(Place::lost(Reason::Internal));
+    /// Sets the request's path state. On entry `text` is the peer's `struct sock`.
+    guard_locate_peer as fn locate_peer(request: &mut AccessRequest) -> u32, or 0, {
+        let peer = Sock(request.text);
+        let path_state = read(peer.0 + offset!(unix_address))
+            .and_then(|address| path_state_of_peer(request, peer, address));
+        request.path_state = path_state.unwrap_or(PathState::lost(Reason::Internal));
         0
     }
 }
 
 #[inline(always)]
-pub fn judge_unix(subject: Subject, peer: Sock) -> Option<Outcome> {
+pub fn judge_unix(scope: ScopeRef, peer: Sock) -> Option<Outcome> {
     // A socket without a name is the other end of a pair.
     if read::<u64>(peer.0 + offset!(unix_address))? == 0 {
         return Some(Outcome::ALLOW);
     }
-    let owner = Standing::of_socket(peer).guarded();
-    if owner.is_some_and(|owner| subject.contains(owner)) {
+    let owner = Membership::of_socket(peer).guarded();
+    if owner.is_some_and(|owner| scope.contains(owner)) {
         return Some(Outcome::ALLOW);
     }
-    let same_agent = owner.is_some_and(|owner| owner.agent() == subject.agent());
-    let mut case = Case::new(subject, subject.binding(), Op::Connect, Reason::Internal);
-    case.text = peer.0;
-    locate_peer(&mut case);
-    case.consult(case.place, CONNECT);
+    let same_agent = owner.is_some_and(|owner| owner.agent() == scope.agent());
+    let mut request = AccessRequest::new(scope, scope.binding(), Op::Connect, Reason::Internal);
+    request.text = peer.0;
+    locate_peer(&mut request);
+    request.consult(request.path_state, CONNECT);
     if same_agent {
-        case.ruling = case.ruling.settled_by(case.ruling.settles);
+        request.ruling = request.ruling.settled_by(request.ruling.settles);
     }
-    Some(case.decide())
+    Some(request.decide())
 }

@@ -5,26 +5,13 @@ use guard_common::report::{Reason, flag};
 use guard_common::table::{State, Table, tag};
 use guard_common::verdict::{Layers, Op, Right, Ruling, Verdict};
 
-use crate::case::{Case, Outcome};
 use crate::decide::{enforcing, is_exempt};
 use crate::feed::Feed;
 use crate::kernel::{Binprm, Dentry, SIGKILL, SIGSTOP, Task, global, signal};
-use crate::maps::{BoundTable, EXECS, HELD, lookup};
+use crate::maps::{BoundTable, EXECS, Exec, HELD, lookup};
 use crate::pids;
-use crate::scope::Subject;
-
-/// What is known of an exec before its point of no return.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub struct Exec {
-    /// The file that the caller named. It stays pinned until the call returns.
-    pub program: Dentry,
-    /// The caller's own `argc`, before any `#!` line added to it.
-    pub argc: u64,
-    /// The `Exec` rulings of the program, and of all its interpreters together.
-    pub own: Ruling,
-    pub interpreters: Ruling,
-}
+use crate::request::{AccessRequest, Outcome};
+use crate::scope::ScopeRef;
 
 impl Exec {
     #[inline(always)]
@@ -86,41 +73,41 @@ global! {
     }
 }
 
-/// Fills in the case's ruling and op. `case.text` is the `linux_binprm`.
+/// Fills in the request's ruling and op. `request.text` is the `linux_binprm`.
 #[inline(always)]
-fn weigh(case: &mut Case) -> Option<()> {
-    let (task, bprm) = (Task::current(), Binprm(case.text));
+fn evaluate(request: &mut AccessRequest) -> Option<()> {
+    let (task, bprm) = (Task::current(), Binprm(request.text));
     let (running, argc) = (bprm.file()?.dentry()?, bprm.argc()?);
     // There is no note if the cgroup became guarded in the middle of this exec.
     let mut exec = Exec::new(running, argc, Ruling::default());
     exec.update_from(task);
     let _ = EXECS.remove(task.0);
-    case.file = exec.program;
-    case.detail = (argc + 1).saturating_sub(exec.argc as u32);
+    request.file = exec.program;
+    request.detail = (argc + 1).saturating_sub(exec.argc as u32);
 
     let piped = task.reads_from_pipe()?;
-    case.flags |= if piped { flag::PIPED } else { 0 };
+    request.flags |= if piped { flag::PIPED } else { 0 };
     let tag = if piped { tag::PIPED_COMMAND } else { tag::COMMAND };
-    let start = BoundTable::of(case.binding)?.step(State::ROOT, tag)?;
-    let mut words = Words { binding: case.binding, exec: bprm, name: 0, start, first: 0 };
-    let own = words.under(bprm.filename()?, exec.program, case.detail)?;
+    let start = BoundTable::of(request.binding)?.step(State::ROOT, tag)?;
+    let mut words = Words { binding: request.binding, exec: bprm, name: 0, start, first: 0 };
+    let own = words.under(bprm.filename()?, exec.program, request.detail)?;
     let scripted = exec.program != running;
     let all = own | if scripted { words.under(bprm.interpreter()?, running, 1)? } else { 0 };
     let (own, all) = (Ruling::from_cell(own), Ruling::from_cell(all));
 
     // An allowed script brings its interpreter along; an allowed interpreter vouches for no script.
     let ask = all.ask | asking(exec.own, own.settles) | asking(exec.interpreters, all.settles);
-    case.ruling = Ruling { deny: all.deny, ask, soft: 0, settles: 0 };
-    case.op = if all.objectors() != 0 { Op::Command } else { Op::Exec } as u8;
+    request.ruling = Ruling { deny: all.deny, ask, soft: 0, settles: 0 };
+    request.op = if all.objectors() != 0 { Op::Command } else { Op::Exec } as u8;
     if all.deny & Ruling::FLOOR.deny == 0 {
-        case.reason = Reason::Policy as u8;
+        request.reason = Reason::Policy as u8;
     }
     Some(())
 }
 
 global! {
-    guard_weigh as fn weigh_command(case: &mut Case) -> u32, or 0, {
-        u32::from(weigh(case).is_some())
+    guard_evaluate as fn evaluate_command(request: &mut AccessRequest) -> u32, or 0, {
+        u32::from(evaluate(request).is_some())
     }
 }
 
@@ -136,49 +123,49 @@ fn obstacle() -> Option<Reason> {
 
 /// Takes every right from the current process. Returns whether that worked.
 #[inline(always)]
-fn take_rights(subject: Subject) -> bool {
-    subject.holds().set(1);
-    let hold = Hold { task: Task::current().0, scope: subject.fixed().serial.into() };
+fn take_rights(scope: ScopeRef) -> bool {
+    scope.holds().set(1);
+    let hold = Hold { task: Task::current().0, scope: scope.fixed().serial.into() };
     pids::keep_for_exit().is_some_and(|pid| HELD.insert(pid, hold, 0).is_ok())
 }
 
 /// The exec can no longer fail, so a refusal is a signal, which lands before the first instruction.
 /// Returns whether the process may go on.
 #[inline(always)]
-pub fn judge(subject: Subject, bprm: Binprm) -> bool {
-    let mut case = Case::new(subject, subject.binding(), Op::Command, Reason::Internal);
-    case.text = bprm.0;
-    case.flags = flag::COMMAND;
-    weigh_command(&mut case);
-    if case.ruling.objectors() == 0 || is_exempt() {
+pub fn judge(scope: ScopeRef, bprm: Binprm) -> bool {
+    let mut request = AccessRequest::new(scope, scope.binding(), Op::Command, Reason::Internal);
+    request.text = bprm.0;
+    request.flags = flag::COMMAND;
+    evaluate_command(&mut request);
+    if request.ruling.objectors() == 0 || is_exempt() {
         return true;
     }
-    if case.ruling.verdict(enforcing(subject, case.binding)).0 == Verdict::Ask {
+    if request.ruling.verdict(enforcing(scope, request.binding)).0 == Verdict::Ask {
         // The rights go and the stop is sent before the controller hears of it, or its answer
         // could come first. SIGCONT or a tracer can wake the process, but it can do nothing.
         let obstacle = obstacle()
-            .or_else(|| (!(take_rights(subject) && signal(SIGSTOP))).then_some(Reason::Internal));
+            .or_else(|| (!(take_rights(scope) && signal(SIGSTOP))).then_some(Reason::Internal));
         match obstacle {
-            None => case.flags |= flag::HELD,
+            None => request.flags |= flag::HELD,
             Some(reason) => {
-                case.reason = reason as u8;
-                case.ruling.deny |= case.ruling.ask;
+                request.reason = reason as u8;
+                request.ruling.deny |= request.ruling.ask;
             }
         }
     }
-    let was_held = case.flags & flag::HELD != 0;
-    let refused = case.decide() != Outcome::ALLOW;
-    let is_held = case.flags & flag::HELD != 0 && case.verdict == Verdict::Ask as u8;
+    let was_held = request.flags & flag::HELD != 0;
+    let refused = request.decide() != Outcome::ALLOW;
+    let is_held = request.flags & flag::HELD != 0 && request.verdict == Verdict::Ask as u8;
     if (refused || was_held) && !is_held && !signal(SIGKILL) {
-        take_rights(subject);
+        take_rights(scope);
     }
     !refused && !was_held
 }
 
 /// Kills the current process if it is held and yet running. Returns whether it was.
 #[inline(always)]
-pub fn stop_if_woken(subject: Subject) -> bool {
-    subject.holds().get() != 0 && woken(&mut { subject.slot }) != 0
+pub fn stop_if_woken(scope: ScopeRef) -> bool {
+    scope.holds().get() != 0 && woken(&mut { scope.slot }) != 0
 }
 
 global! {
@@ -187,8 +174,8 @@ global! {
             return 0;
         }
         signal(SIGKILL);
-        if let Some(subject) = Subject::at(*slot) {
-            Case::floor(subject, Reason::Woken, 0).refuse();
+        if let Some(scope) = ScopeRef::at(*slot) {
+            AccessRequest::floor(scope, Reason::Woken, 0).refuse();
         }
         1
     }

@@ -10,7 +10,7 @@ use guard_common::maps::{Endpoint, Redirect};
 use crate::kernel::Task;
 use crate::maps::REDIRECTS;
 use crate::pids;
-use crate::scope::Standing;
+use crate::scope::Membership;
 
 /// In network order.
 pub const PORT: u16 = 53_u16.to_be();
@@ -62,10 +62,10 @@ impl<const V6: bool> Peer<V6> {
         if server.port != PORT {
             return PROCEED;
         }
-        let port = match Standing::current() {
-            Standing::Guarded(subject) => subject.dns_port().to_be(),
-            Standing::Unguarded => 0,
-            Standing::Unknown => return REFUSE,
+        let port = match Membership::current() {
+            Membership::Guarded(scope) => scope.dns_port().to_be(),
+            Membership::Unguarded => 0,
+            Membership::Unknown => return REFUSE,
         };
         if port != 0 {
             let note = Redirect { server, port: port.into(), pid: pids::of(Task::current()) };

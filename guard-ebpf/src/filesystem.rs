@@ -7,7 +7,7 @@ use guard_common::table::fs_key;
 
 use crate::kernel::{Dentry, SuperBlock, global, repeat};
 use crate::maps::{FILESYSTEMS, lookup};
-use crate::place::Place;
+use crate::path_state::PathState;
 
 mod magic {
     pub const ANON_INODE: u32 = 0x0904_1934;
@@ -41,9 +41,9 @@ pub fn key_of(filesystem: SuperBlock, magic: u32) -> Option<u32> {
     })
 }
 
-/// The place of any file on a filesystem that no mount table lists.
+/// The path state of any file on a filesystem that no mount table lists.
 #[inline(always)]
-fn unlisted(filesystem: SuperBlock, magic: u32) -> Option<Place> {
+fn unlisted(filesystem: SuperBlock, magic: u32) -> Option<PathState> {
     use magic::*;
     let anonymous = match magic {
         PIPEFS | SOCKFS | ANON_INODE | NSFS | PIDFS => true,
@@ -52,7 +52,7 @@ fn unlisted(filesystem: SuperBlock, magic: u32) -> Option<Place> {
         }
         _ => false,
     };
-    Some(if anonymous { Place::ANONYMOUS } else { Place::lost(Reason::UnknownFilesystem) })
+    Some(if anonymous { PathState::ANONYMOUS } else { PathState::lost(Reason::UnknownFilesystem) })
 }
 
 /// Whether a directory changes its name only by a rename that this kernel sees.
@@ -78,9 +78,9 @@ pub fn export_of(root: Dentry) -> Option<u64> {
     (root.super_block()?.magic()? == magic::NFS).then(|| root.export())?
 }
 
-/// The tree below `root`, a dentry that is its own parent, or else the place of all its files.
+/// The tree below `root`, a dentry that is its own parent, or else the path state of all its files.
 #[inline(always)]
-pub fn tree_at(root: Dentry) -> Option<Result<Tree, Place>> {
+pub fn tree_at(root: Dentry) -> Option<Result<Tree, PathState>> {
     let filesystem = root.super_block()?;
     let magic = filesystem.magic()?;
     let key = key_of(filesystem, magic)?;
@@ -89,11 +89,11 @@ pub fn tree_at(root: Dentry) -> Option<Result<Tree, Place>> {
     }
     let folds = key & fs_key::FOLDS_CASE != 0;
     if !folds && filesystem.may_fold_case()? {
-        return Some(Err(Place::lost(Reason::CaseFolding)));
+        return Some(Err(PathState::lost(Reason::CaseFolding)));
     }
     let export = if magic == magic::NFS { root.export().unwrap_or(0) } else { 0 };
     if export == 0 && root != filesystem.root()? {
-        return Some(Err(Place::lost(Reason::Disconnected)));
+        return Some(Err(PathState::lost(Reason::Disconnected)));
     }
     Some(Ok(Tree { key, export, stable: !folds && has_stable_names(magic) }))
 }
@@ -119,7 +119,7 @@ global! {
         SURVEY_ERRNO + match tree_at(*directory) {
             Some(Ok(tree)) if tree.key & fs_key::FOLDS_CASE != 0 => SURVEY_FOLDS_CASE,
             Some(Ok(_)) => 0,
-            Some(Err(place)) => place.reason().into(),
+            Some(Err(path_state)) => path_state.reason().into(),
             None => Reason::Internal as i32,
         }
     }

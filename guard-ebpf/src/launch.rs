@@ -7,14 +7,14 @@
 use aya_ebpf::helpers::bpf_get_current_comm;
 use guard_common::report::{Reason, flag};
 
-use crate::case::Case;
 use crate::kernel::{
     Binprm, Dentry, SIGCONT, SIGSTOP, Task, follow, global, is_named, offset, read, signal,
 };
 use crate::maps::{LAUNCHING, lookup};
 use crate::pids;
 use crate::report::report;
-use crate::scope::{Standing, Subject};
+use crate::request::AccessRequest;
+use crate::scope::{Membership, ScopeRef};
 
 /// Stages, the values of `LAUNCHING`. The task still runs the manager's program.
 const FORKED: u8 = 0;
@@ -52,7 +52,7 @@ fn is_service_manager(task: Task) -> Option<bool> {
         is_named(name_if_roots(task.program()?)?, b"systemd\0")?
             && is_named(cgroup, b"init.sco")?
             && is_named(cgroup + 3, b"t.scope\0")?
-            && matches!(Standing::current(), Standing::Unguarded),
+            && matches!(Membership::current(), Membership::Unguarded),
     )
 }
 
@@ -89,7 +89,7 @@ pub fn advance(bprm: Binprm) {
     let stage = unsafe { &mut *stage };
     if *stage == FORKED && is_executor(bprm) == Some(true) {
         *stage = EXECUTOR;
-    } else if matches!(Standing::current(), Standing::Unguarded) {
+    } else if matches!(Membership::current(), Membership::Unguarded) {
         forget(task);
     } else {
         *stage = STARTING;
@@ -99,22 +99,22 @@ pub fn advance(bprm: Binprm) {
 /// Stops a service's program until the controller has read its mounts. systemd has only just made
 /// some, such as that of the credentials, and a file on an unknown filesystem is denied.
 #[inline(always)]
-pub fn await_mounts(subject: Subject) {
+pub fn await_mounts(scope: ScopeRef) {
     if lookup(&LAUNCHING, &Task::current().0) == Some(STARTING) {
-        stop_for_controller(&mut { subject.slot });
+        stop_for_controller(&mut { scope.slot });
     }
 }
 
 global! {
     guard_await_mounts as fn stop_for_controller(slot: &mut u32) -> u32, or 0, {
         forget(Task::current());
-        if let Some(subject) = Subject::at(*slot)
+        if let Some(scope) = ScopeRef::at(*slot)
             && pids::controller_is_watching()
             && signal(SIGSTOP)
         {
-            let mut case = Case::floor(subject, Reason::Policy, 0);
-            case.flags = flag::LAUNCHED;
-            if report(&mut case) == 0 {
+            let mut request = AccessRequest::floor(scope, Reason::Policy, 0);
+            request.flags = flag::LAUNCHED;
+            if report(&mut request) == 0 {
                 signal(SIGCONT);
             }
         }

@@ -6,25 +6,16 @@
 use guard_common::maps::Endpoint;
 
 use crate::kernel::{IPPROTO_UDP, Sock, follow, global, offset, read};
-use crate::maps::LISTENERS;
-use crate::scope::{Standing, Subject};
-
-/// An address of the wildcard kind is all zeros, IPv4-mapped for an IPv4 socket.
-#[repr(C)]
-pub struct ListenerKey {
-    network: u64,
-    endpoint: Endpoint,
-    agent: u32,
-    datagram: u64,
-}
+use crate::maps::{LISTENERS, ListenerKey};
+use crate::scope::{Membership, ScopeRef};
 
 impl ListenerKey {
     #[inline(always)]
-    fn new(subject: Subject, sock: Sock, endpoint: Endpoint) -> Option<Self> {
+    fn new(scope: ScopeRef, sock: Sock, endpoint: Endpoint) -> Option<Self> {
         Some(Self {
             network: read(sock.0 + offset!(sock_net))?,
             endpoint,
-            agent: subject.agent(),
+            agent: scope.agent(),
             datagram: (sock.protocol()? == IPPROTO_UDP).into(),
         })
     }
@@ -32,11 +23,11 @@ impl ListenerKey {
 
 /// Notes that `sock` is, or is about to be, bound to `endpoint`.
 #[inline(always)]
-pub fn note(subject: Subject, sock: Sock, endpoint: Endpoint) -> Option<()> {
+pub fn note(scope: ScopeRef, sock: Sock, endpoint: Endpoint) -> Option<()> {
     if endpoint.port == 0 || !(endpoint.is_loopback() || endpoint.is_unspecified()) {
         return None;
     }
-    LISTENERS.insert(ListenerKey::new(subject, sock, endpoint)?, sock.0, 0).ok()
+    LISTENERS.insert(ListenerKey::new(scope, sock, endpoint)?, sock.0, 0).ok()
 }
 
 /// Whether `sock` listens; for UDP, whether it is bound, unconnected and has its port to itself.
@@ -94,9 +85,9 @@ fn has_listener(probe: &mut Probe) -> bool {
 
 /// Whether what `from` sends to the loopback `endpoint` reaches the same agent.
 #[inline(always)]
-pub fn is_own(subject: Subject, from: Sock, endpoint: Endpoint) -> Option<bool> {
+pub fn is_own(scope: ScopeRef, from: Sock, endpoint: Endpoint) -> Option<bool> {
     let v4 = endpoint.is_v4();
-    let key = ListenerKey::new(subject, from, endpoint)?;
+    let key = ListenerKey::new(scope, from, endpoint)?;
     let mut probe = Probe { key, sock: from, v4: v4.into() };
     let mut found = has_listener(&mut probe);
     // Then the wildcard of its own family, and that of IPv6, which also takes IPv4.
@@ -104,5 +95,5 @@ pub fn is_own(subject: Subject, from: Sock, endpoint: Endpoint) -> Option<bool> 
     found = found || has_listener(&mut probe);
     probe.key.endpoint.address[2] = 0;
     found = found || (v4 && has_listener(&mut probe));
-    Some(found && Standing::of_socket(probe.sock).guarded()?.agent() == subject.agent())
+    Some(found && Membership::of_socket(probe.sock).guarded()?.agent() == scope.agent())
 }

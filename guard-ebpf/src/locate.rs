@@ -6,7 +6,7 @@ use guard_common::table::{State, Table};
 use crate::directories;
 use crate::kernel::{Dentry, fence};
 use crate::maps::BoundTable;
-use crate::place::Place;
+use crate::path_state::PathState;
 use crate::walk::walk;
 
 /// The state of `file`, if the first byte of its name settles it, as it does for most files.
@@ -32,8 +32,8 @@ fn one_step(binding: Binding, file: Dentry, directory: bool) -> Option<State> {
     (file.load_sequence() == sequence & !1).then_some(state)
 }
 
-/// The place of a hook's own `file`, or of a `directory` of that name.
+/// The path state of a hook's own `file`, or of a `directory` of that name.
 #[inline(always)]
-pub fn locate(binding: Binding, file: Dentry, directory: bool) -> Place {
-    one_step(binding, file, directory).map_or_else(|| walk(binding, file, directory), Place::at)
+pub fn locate(binding: Binding, file: Dentry, directory: bool) -> PathState {
+    one_step(binding, file, directory).map_or_else(|| walk(binding, file, directory), PathState::at)
 }

@@ -8,8 +8,8 @@
 #![feature(asm_experimental_arch)]
 
 mod address;
-mod case;
 mod command;
+mod consult;
 mod decide;
 mod directories;
 mod dns;
@@ -22,9 +22,10 @@ mod listeners;
 mod locate;
 mod maps;
 mod moves;
+mod path_state;
 mod pids;
-mod place;
 mod report;
+mod request;
 mod scope;
 mod walk;
 

@@ -8,8 +8,9 @@ use guard_common::maps::*;
 use guard_common::report::Report;
 use guard_common::table::Table;
 
-use crate::command::Exec;
-use crate::listeners::ListenerKey;
+use guard_common::verdict::Ruling;
+
+use crate::kernel::Dentry;
 
 /// The controller maps these into its memory, where it can change single words atomically.
 const SHARED: usize = BPF_F_MMAPABLE as usize;
@@ -56,6 +57,28 @@ pub static RESERVED_PORTS: HashMap<u32, u8, { 2 * MAX_SCOPES as usize }, ON_DEMA
 /// By socket cookie.
 #[btf_map]
 pub static REDIRECTS: LruHashMap<u64, Redirect, 8192> = LruHashMap::new();
+
+/// What is known of an exec before its point of no return.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Exec {
+    /// The file that the caller named. It stays pinned until the call returns.
+    pub program: Dentry,
+    /// The caller's own `argc`, before any `#!` line added to it.
+    pub argc: u64,
+    /// The `Exec` rulings of the program, and of all its interpreters together.
+    pub own: Ruling,
+    pub interpreters: Ruling,
+}
+
+/// An address of the wildcard kind is all zeros, IPv4-mapped for an IPv4 socket.
+#[repr(C)]
+pub struct ListenerKey {
+    pub network: u64,
+    pub endpoint: Endpoint,
+    pub agent: u32,
+    pub datagram: u64,
+}
 
 /// The table that a scope is bound to.
 #[derive(Clone, Copy)]

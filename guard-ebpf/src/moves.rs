@@ -5,21 +5,21 @@ use guard_common::report::Reason;
 use guard_common::table::{State, Table, record};
 use guard_common::verdict::{Layers, Op, Right, Ruling};
 
-use crate::case::{Case, Outcome, right};
 use crate::decide::{enforcing, is_exempt};
 use crate::kernel::{Dentry, global, repeat};
 use crate::locate::locate;
 use crate::maps::BoundTable;
-use crate::place::Place;
-use crate::scope::Subject;
+use crate::path_state::PathState;
+use crate::request::{AccessRequest, Outcome, right};
+use crate::scope::ScopeRef;
 
 #[repr(C)]
 pub struct Move {
     binding: Binding,
     from: Dentry,
     to: Dentry,
-    source: Place,
-    target: Place,
+    source: PathState,
+    target: PathState,
     slot: u32,
     directory: bool,
     /// The old name stays.
@@ -32,15 +32,15 @@ pub struct Move {
 
 impl Move {
     #[inline(always)]
-    pub fn rename(subject: Subject, from: Dentry, to: Dentry) -> Self {
-        let (binding, directory) = (subject.binding(), from.load_is_directory());
+    pub fn rename(scope: ScopeRef, from: Dentry, to: Dentry) -> Self {
+        let (binding, directory) = (scope.binding(), from.load_is_directory());
         Self {
             binding,
             from,
             to,
             source: locate(binding, from, directory),
             target: locate(binding, to, directory),
-            slot: subject.slot,
+            slot: scope.slot,
             directory,
             link: false,
             replaces: to.load_inode().is_some(),
@@ -49,8 +49,8 @@ impl Move {
     }
 
     #[inline(always)]
-    pub fn link(subject: Subject, from: Dentry, to: Dentry) -> Self {
-        Self { link: true, ..Self::rename(subject, from, to) }
+    pub fn link(scope: ScopeRef, from: Dentry, to: Dentry) -> Self {
+        Self { link: true, ..Self::rename(scope, from, to) }
     }
 
     #[inline(always)]
@@ -59,13 +59,19 @@ impl Move {
     }
 
     #[inline(always)]
-    fn require(&self, subject: Subject, file: Dentry, place: Place, rights: u32) -> Outcome {
-        if place.is_clear(rights) {
+    fn require(
+        &self,
+        scope: ScopeRef,
+        file: Dentry,
+        path_state: PathState,
+        rights: u32,
+    ) -> Outcome {
+        if path_state.is_clear(rights) {
             return Outcome::ALLOW;
         }
-        Case::new(subject, self.binding, Op::Write, Reason::Internal)
+        AccessRequest::new(scope, self.binding, Op::Write, Reason::Internal)
             .on_file(file, self.directory)
-            .consult(place, rights)
+            .consult(path_state, rights)
             .decide()
     }
 
@@ -104,13 +110,13 @@ impl Move {
 
 global! {
     guard_judge_move as fn judge_move(step: &mut Move) -> i64, or Outcome::EACCES.0, {
-        let Some(subject) = Subject::at(step.slot) else { return Outcome::EACCES.0 };
+        let Some(scope) = ScopeRef::at(step.slot) else { return Outcome::EACCES.0 };
         let on_source = if step.link { 0 } else { right(Right::Delete) };
         let on_target = right(Right::Write) | if step.replaces { right(Right::Delete) } else { 0 };
         let outcome = step
-            .require(subject, step.from, step.source, on_source)
-            .and_then(|| step.require(subject, step.to, step.target, on_target));
-        let layers = enforcing(subject, step.binding);
+            .require(scope, step.from, step.source, on_source)
+            .and_then(|| step.require(scope, step.to, step.target, on_target));
+        let layers = enforcing(scope, step.binding);
         if outcome != Outcome::ALLOW || layers == 0 {
             return outcome.0;
         }
@@ -120,7 +126,7 @@ global! {
         // EXDEV makes `mv` and `git clone` copy, and each file is then judged. That is ordinary
         // work and no event, unless the link was a way to a file that can't be read.
         if step.link {
-            step.require(subject, step.from, step.source, right(Right::Read));
+            step.require(scope, step.from, step.source, right(Right::Read));
         }
         Outcome::EXDEV.0
     }

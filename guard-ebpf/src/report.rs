@@ -1,4 +1,4 @@
-//! Writes a decided case into the ring buffer.
+//! Writes a decided request into the ring buffer.
 
 use core::ffi::c_void;
 
@@ -9,12 +9,12 @@ use guard_common::limits::{
 };
 use guard_common::report::{Report, flag};
 
-use crate::case::Case;
 use crate::filesystem::{export_of, key_of};
 use crate::kernel::{Binprm, Dentry, Task, global, now, opaque, rename_sequence, repeat};
 use crate::maps::{CONTROL, REPORTS, TALLIES, word};
 use crate::pids;
-use crate::scope::Subject;
+use crate::request::AccessRequest;
+use crate::scope::ScopeRef;
 
 /// The most that one copy adds: a name and its NUL.
 const PIECE: usize = 256;
@@ -131,23 +131,23 @@ impl<const N: usize> Record<N> {
     }
 
     #[inline(always)]
-    fn fill(&mut self, case: &Case) -> Option<()> {
+    fn fill(&mut self, request: &AccessRequest) -> Option<()> {
         self.head = Report {
             time: now(),
-            detail: case.detail.into(),
-            scope: Subject::at(case.slot).map_or(0, |subject| subject.fixed().serial),
+            detail: request.detail.into(),
+            scope: ScopeRef::at(request.slot).map_or(0, |scope| scope.fixed().serial),
             pid: pids::current(),
             uid: aya_ebpf::helpers::bpf_get_current_uid_gid() as u32,
-            layers: case.ruling.deny,
-            flags: case.flags,
-            op: case.op,
-            verdict: case.verdict,
-            reason: case.reason,
+            layers: request.ruling.deny,
+            flags: request.flags,
+            op: request.op,
+            verdict: request.verdict,
+            reason: request.reason,
             ..Report::default()
         };
-        if case.file != Dentry::NONE {
-            self.head.target_device = self.push_path(case.file)?;
-            let filesystem = case.file.super_block()?;
+        if request.file != Dentry::NONE {
+            self.head.target_device = self.push_path(request.file)?;
+            let filesystem = request.file.super_block()?;
             self.head.target_filesystem = key_of(filesystem, filesystem.magic()?)?;
         }
         self.head.target_end = self.head.text_end;
@@ -155,13 +155,13 @@ impl<const N: usize> Record<N> {
             self.head.exe_device = self.push_path(program).unwrap_or(0);
         }
         self.head.exe_end = self.head.text_end;
-        if case.flags & flag::COMMAND != 0 {
-            self.push_command(Binprm(case.text))?;
-        } else if case.text_length != 0 {
-            let (to, from) = (self.room()?, case.text as *const c_void);
+        if request.flags & flag::COMMAND != 0 {
+            self.push_command(Binprm(request.text))?;
+        } else if request.text_length != 0 {
+            let (to, from) = (self.room()?, request.text as *const c_void);
             // SAFETY: as in `push_piece`.
-            unsafe { helper::bpf_probe_read_kernel(to, case.text_length.into(), from) };
-            self.head.text_end += u32::from(case.text_length);
+            unsafe { helper::bpf_probe_read_kernel(to, request.text_length.into(), from) };
+            self.head.text_end += u32::from(request.text_length);
         }
         Some(())
     }
@@ -172,11 +172,11 @@ const SENT: u32 = 1;
 const TOO_SMALL: u32 = 2;
 
 #[inline(always)]
-fn send<const N: usize>(case: &Case) -> u32 {
+fn send<const N: usize>(request: &AccessRequest) -> u32 {
     let Some(mut entry) = REPORTS.reserve_untyped::<Record<N>>(0) else { return NO_ROOM };
     // SAFETY: the ring's memory is initialised, and any bytes are a valid record.
     let record = unsafe { entry.assume_init_mut() };
-    if record.fill(case).is_none() {
+    if record.fill(request).is_none() {
         record.head.flags |= flag::TRUNCATED;
     }
     if N < LARGE_PAYLOAD && record.head.flags & flag::TRUNCATED != 0 {
@@ -194,7 +194,7 @@ fn send<const N: usize>(case: &Case) -> u32 {
 
 /// Whether the agent may use the ring. A flooding agent gets half of it and no more.
 #[inline(always)]
-fn has_turn(case: &Case) -> Option<bool> {
+fn has_turn(request: &AccessRequest) -> Option<bool> {
     let query = |what: u32| {
         // SAFETY: the first argument is a ring buffer.
         unsafe { helper::bpf_ringbuf_query((&raw const REPORTS).cast_mut().cast(), what.into()) }
@@ -202,7 +202,7 @@ fn has_turn(case: &Case) -> Option<bool> {
     if query(BPF_RB_AVAIL_DATA) < u64::from(RING_BYTES / 2) {
         return Some(true);
     }
-    let tally = TALLIES.get_ptr_mut(Subject::at(case.slot)?.fixed().agent_slot)?;
+    let tally = TALLIES.get_ptr_mut(ScopeRef::at(request.slot)?.fixed().agent_slot)?;
     let (crowded, window) = (word!(tally, crowded), word!(tally, window));
     let reader = query(BPF_RB_CONS_POS) / u64::from(RING_BYTES / 8);
     if window.get() != reader {
@@ -214,23 +214,23 @@ fn has_turn(case: &Case) -> Option<bool> {
 }
 
 global! {
-    guard_send_small as fn send_small(case: &mut Case) -> u32, or NO_ROOM, {
-        send::<SMALL_PAYLOAD>(case)
+    guard_send_small as fn send_small(request: &mut AccessRequest) -> u32, or NO_ROOM, {
+        send::<SMALL_PAYLOAD>(request)
     }
 }
 
 global! {
-    guard_send_large as fn send_large(case: &mut Case) -> u32, or NO_ROOM, {
-        send::<LARGE_PAYLOAD>(case)
+    guard_send_large as fn send_large(request: &mut AccessRequest) -> u32, or NO_ROOM, {
+        send::<LARGE_PAYLOAD>(request)
     }
 }
 
 global! {
     /// Returns 0 if the report was lost.
-    guard_report as pub fn report(case: &mut Case) -> u32, or NO_ROOM, {
-        let mut result = if has_turn(case) == Some(true) { send_small(case) } else { NO_ROOM };
+    guard_report as pub fn report(request: &mut AccessRequest) -> u32, or NO_ROOM, {
+        let mut result = if has_turn(request) == Some(true) { send_small(request) } else { NO_ROOM };
         if result == TOO_SMALL {
-            result = send_large(case);
+            result = send_large(request);
         }
         if result == NO_ROOM && let Some(control) = CONTROL.get_ptr_mut(0) {
             word!(control, lost).increment();

@@ -10,22 +10,22 @@ use crate::maps::{CONTROL, INDEX, SCOPES, Word, word};
 /// What a search gives if it couldn't read the hierarchy. No slot has this number.
 const UNREADABLE: u32 = u32::MAX;
 
-/// Where a task or a socket stands.
-pub enum Standing {
+/// Which scope a task or a socket belongs to, if any.
+pub enum Membership {
     Unguarded,
-    Guarded(Subject),
+    Guarded(ScopeRef),
     /// The hierarchy couldn't be read. Callers refuse.
     Unknown,
 }
 
 /// A slot of `SCOPES`.
 #[derive(Clone, Copy)]
-pub struct Subject {
+pub struct ScopeRef {
     pub slot: u32,
     scope: *mut Scope,
 }
 
-impl Standing {
+impl Membership {
     /// That of the current task. This runs for every hook on the machine, so it has two short
     /// cuts: the cgroup is a scope's own, or it is known to lie below none.
     #[inline(always)]
@@ -35,10 +35,10 @@ impl Standing {
         let Some(bucket) = INDEX.get_ptr_mut(Bucket::of(id)) else { return Self::Unknown };
         let slot = Bucket::slot(word!(bucket, slots).get(), 0);
         if slot != 0
-            && let Some(subject) = Subject::at(slot)
-            && subject.cgroup_id() == id
+            && let Some(scope) = ScopeRef::at(slot)
+            && scope.cgroup_id() == id
         {
-            return Self::Guarded(subject);
+            return Self::Guarded(scope);
         }
         let Some(control) = CONTROL.get_ptr_mut(0) else { return Self::Unknown };
         if word!(bucket, unguarded).get() == id ^ word!(control, epoch).get() {
@@ -62,20 +62,20 @@ impl Standing {
     fn of_cgroup(cgroup: u64) -> Self {
         match search(&mut Search { cgroup, slot: UNREADABLE.into() }) {
             0 => Self::Unguarded,
-            slot => Subject::at(slot).map_or(Self::Unknown, Self::Guarded),
+            slot => ScopeRef::at(slot).map_or(Self::Unknown, Self::Guarded),
         }
     }
 
     #[inline(always)]
-    pub fn guarded(self) -> Option<Subject> {
+    pub fn guarded(self) -> Option<ScopeRef> {
         match self {
-            Self::Guarded(subject) => Some(subject),
+            Self::Guarded(scope) => Some(scope),
             Self::Unguarded | Self::Unknown => None,
         }
     }
 }
 
-impl Subject {
+impl ScopeRef {
     #[inline(always)]
     pub fn at(slot: u32) -> Option<Self> {
         SCOPES.get_ptr_mut(slot).map(|scope| Self { slot, scope })
@@ -146,7 +146,7 @@ fn climb(search: &mut Search) -> Option<bool> {
     let slots = word!(INDEX.get_ptr_mut(Bucket::of(id))?, slots).get();
     for way in 0..Bucket::WAYS {
         let slot = Bucket::slot(slots, way);
-        if slot != 0 && Subject::at(slot)?.cgroup_id() == id {
+        if slot != 0 && ScopeRef::at(slot)?.cgroup_id() == id {
             search.slot = slot.into();
             return Some(false);
         }

@@ -13,7 +13,7 @@ use crate::directories::{self, Cached};
 use crate::filesystem::tree_at;
 use crate::kernel::{Dentry, Inode, fence, global, opaque, peek, read, rename_sequence, repeat};
 use crate::maps::BoundTable;
-use crate::place::Place;
+use crate::path_state::PathState;
 
 const CHUNK: u16 = 8;
 
@@ -53,13 +53,13 @@ struct Walk {
     depth: u16,
     phase: u8,
     directory: bool,
-    /// With `state`, the resulting place.
+    /// With `state`, the resulting path state.
     reason: u32,
     chunk: [Dentry; CHUNK as usize],
 }
 
-/// What a step gives: `None` if memory couldn't be read, and a place once the attempt is over.
-type Step = Option<Option<Place>>;
+/// What a step gives: `None` if memory couldn't be read, and a path state once the attempt is over.
+type Step = Option<Option<PathState>>;
 
 impl Walk {
     #[inline(always)]
@@ -88,12 +88,12 @@ impl Walk {
     #[inline(always)]
     fn turn(&mut self) -> Step {
         if u32::from(self.depth) + u32::from(self.climbed) > MAX_PATH_DEPTH {
-            return Some(Some(Place::lost(Reason::TooDeep)));
+            return Some(Some(PathState::lost(Reason::TooDeep)));
         }
         self.left = self.climbed;
         self.climbed = self.climbed.min(CHUNK);
         self.phase = DESCEND;
-        Some((self.left == 0).then_some(Place::at(self.state)))
+        Some((self.left == 0).then_some(PathState::at(self.state)))
     }
 
     #[inline(always)]
@@ -104,7 +104,7 @@ impl Walk {
             return Some(None);
         }
         if u32::from(self.climbed) == MAX_PATH_DEPTH {
-            return Some(Some(Place::lost(Reason::TooDeep)));
+            return Some(Some(PathState::lost(Reason::TooDeep)));
         }
         self.move_up(parent);
         let inode = parent.inode()?;
@@ -127,7 +127,7 @@ impl Walk {
     fn enter_root(&mut self, table: BoundTable) -> Step {
         let tree = match tree_at(Dentry(self.cursor))? {
             Ok(tree) => tree,
-            Err(place) => return Some(Some(place)),
+            Err(path_state) => return Some(Some(path_state)),
         };
         if !tree.stable {
             self.parent = Inode::NONE;
@@ -207,7 +207,7 @@ impl Walk {
         }
         self.cursor = self.file.0;
         self.phase = if self.climbed == 0 { CLIMB } else { DESCEND };
-        Some(last.then_some(Place::at(self.state)))
+        Some(last.then_some(PathState::at(self.state)))
     }
 
     /// Returns whether to go on.
@@ -221,7 +221,7 @@ impl Walk {
             CLIMB => self.climb(),
             _ => self.descend(table),
         };
-        let Some(place) = result.unwrap_or(Some(Place::lost(Reason::Internal))) else {
+        let Some(path_state) = result.unwrap_or(Some(PathState::lost(Reason::Internal))) else {
             return true;
         };
         self.phase = START;
@@ -229,19 +229,19 @@ impl Walk {
         if rename_sequence() != Some(self.sequence) {
             return true;
         }
-        (self.state, self.reason) = (State(place.0 as u32), place.reason().into());
+        (self.state, self.reason) = (State(path_state.0 as u32), path_state.reason().into());
         false
     }
 }
 
 global! {
-    guard_walk as fn run(walk: &mut Walk) -> u64, or Place::lost(Reason::Internal).0, {
+    guard_walk as fn run(walk: &mut Walk) -> u64, or PathState::lost(Reason::Internal).0, {
         let Some(table) = BoundTable::of(walk.binding) else {
-            return Place::lost(Reason::Internal).0;
+            return PathState::lost(Reason::Internal).0;
         };
         repeat(WALK_BUDGET, || walk.step(table));
         if walk.reason == Reason::Unsettled as u32 {
-            return Place::lost(Reason::Unsettled).0;
+            return PathState::lost(Reason::Unsettled).0;
         }
         if walk.reason == Reason::Policy as u32 && walk.parent != Inode::NONE {
             let cached = Cached { state: walk.parent_state, depth: walk.depth - 1 };
@@ -256,7 +256,9 @@ global! {
 #[inline(never)]
 extern "C" fn guard_begin_walk(binding: u64, file: *const u64, directory: u32) -> u64 {
     // SAFETY: the only caller is below, and passes a reference.
-    let Some(&file) = (unsafe { file.as_ref() }) else { return Place::lost(Reason::Internal).0 };
+    let Some(&file) = (unsafe { file.as_ref() }) else {
+        return PathState::lost(Reason::Internal).0;
+    };
     run(&mut Walk {
         binding: Binding(binding),
         file: Dentry(file),
@@ -276,9 +278,9 @@ extern "C" fn guard_begin_walk(binding: u64, file: *const u64, directory: u32) -
     })
 }
 
-/// The place of `file`, or of a `directory` of that name.
+/// The path state of `file`, or of a `directory` of that name.
 #[inline(always)]
-pub fn walk(binding: Binding, file: Dentry, directory: bool) -> Place {
+pub fn walk(binding: Binding, file: Dentry, directory: bool) -> PathState {
     // A global function takes no typed pointer, so the dentry goes by way of the stack.
-    Place(guard_begin_walk(binding.0, &raw const file.0, directory.into()))
+    PathState(guard_begin_walk(binding.0, &raw const file.0, directory.into()))
 }

@@ -21,7 +21,7 @@ fn setting(name: &str) -> Option<String> {
 
 /// Slow groups, each with a guest of its own, so that they can run side by side. A case that asks
 /// for a special guest leaves its group.
-const GROUPS: [(&str, &str); 14] = [
+const GROUPS: [(&str, &str); 15] = [
     ("ask::", "asking"),
     ("commands::", "asking"),
     ("harness::real::real_openclaw", "slow-clock"),
@@ -34,6 +34,7 @@ const GROUPS: [(&str, &str); 14] = [
     ("floods::", "stress"),
     ("lifetime::", "stress"),
     ("names::", "names"),
+    ("sharing::", "sharing"),
     ("filesystems::", "filesystems"),
     ("hosts::", "filesystems"),
 ];

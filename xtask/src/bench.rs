@@ -26,6 +26,9 @@ pub struct Args {
     /// Measure only single calls and launches
     #[arg(long)]
     quick: bool,
+    /// Measure only what one user costs another
+    #[arg(long, conflicts_with = "quick")]
+    sharing: bool,
 }
 
 /// Times `check`, which parses, resolves and compiles.
@@ -51,18 +54,18 @@ fn time_compiling(guard: &Path) -> Result<()> {
     Ok(())
 }
 
-fn on_host(programs: &[&Path], quick: &str) -> Result<()> {
+fn on_host(programs: &[&Path], mode: &str) -> Result<()> {
     host::install(&["apparmor", "bubblewrap", "gcc", "git", "make"])?;
     // Every contender may run what lies in /tmp, and the user must be able to reach it.
     let dir = tempfile::tempdir_in("/tmp")?;
     host::run(Command::new("cp").args(programs).arg(dir.path()))?;
     host::run(Command::new("chmod").args(["-R", "go+rX"]).arg(dir.path()))?;
     println!("\nThis machine, in nanoseconds of wall time");
-    let script = format!("PATH=$0:$PATH guard-bench compare \"${{SUDO_USER:-nobody}}\" {quick}");
+    let script = format!("PATH=$0:$PATH guard-bench {mode} \"${{SUDO_USER:-nobody}}\"");
     host::run(host::as_root("sh").args(["-c", &script]).arg(dir.path()))
 }
 
-fn in_guest(programs: &[&Path], vm: &Vm, quick: &str) -> Result<String> {
+fn in_guest(programs: &[&Path], vm: &Vm, mode: &str) -> Result<String> {
     let mut payload = Payload::empty()?;
     for program in programs {
         let name = program.file_name().context("a program needs a name")?;
@@ -70,7 +73,7 @@ fn in_guest(programs: &[&Path], vm: &Vm, quick: &str) -> Result<String> {
     }
     let unit = if vm.icount { "instructions" } else { "nanoseconds of wall time under KVM" };
     let mut tables = format!("\nLinux {}, in {unit}\n", vm.kernel);
-    let status = vm.run(payload, &format!("guard-bench compare dev {quick}"), |line| {
+    let status = vm.run(payload, &format!("guard-bench {mode} dev"), |line| {
         eprintln!("[{}] {line}", vm.kernel);
         if !line.starts_with(char::is_lowercase) {
             tables += &format!("{line}\n");
@@ -83,15 +86,20 @@ fn in_guest(programs: &[&Path], vm: &Vm, quick: &str) -> Result<String> {
 pub fn run(args: &Args) -> Result<()> {
     let guard = build::binaries("release", Arch::Amd64, &["agent-guard"])?.join("agent-guard");
     let bench = build::binaries("dev", Arch::Amd64, &["guard-bench"])?.join("guard-bench");
-    let (programs, quick) = (&[guard.as_path(), &bench], if args.quick { "--quick" } else { "" });
+    let programs = &[guard.as_path(), &bench];
+    let mode = match args {
+        Args { sharing: true, .. } => "sharing",
+        Args { quick: true, .. } => "compare --quick",
+        _ => "compare",
+    };
     if args.host {
-        on_host(programs, quick)?;
+        on_host(programs, mode)?;
         return time_compiling(&guard);
     }
     let icount = args.icount || !vm::has_kvm();
     let kernels =
         args.kernel.map_or(vec![Kernel::OLDEST, Kernel::NEWEST], |it| vec![it]).into_iter();
-    let measure = |kernel| in_guest(programs, &Vm { icount, ..Vm::new(kernel) }, quick);
+    let measure = |kernel| in_guest(programs, &Vm { icount, ..Vm::new(kernel) }, mode);
     // Guests that share the machine disturb each other's wall time, but not their counts.
     let tables: Result<String> = if icount {
         std::thread::scope(|scope| {

@@ -7,6 +7,7 @@ mod cache;
 mod demo;
 mod ebpf;
 mod fleet;
+mod fuzz;
 mod guest;
 mod host;
 mod image;
@@ -40,6 +41,8 @@ enum Task {
     Fleet(fleet::Args),
     /// Measure what the guard costs
     Bench(bench::Args),
+    /// Fuzz the parsers
+    Fuzz(fuzz::Args),
 }
 
 fn run() -> anyhow::Result<ExitCode> {
@@ -54,6 +57,7 @@ fn run() -> anyhow::Result<ExitCode> {
         Task::Package(args) => package::run(&args),
         Task::Fleet(args) => fleet::run(&args),
         Task::Bench(args) => bench::run(&args),
+        Task::Fuzz(args) => fuzz::run(&args),
     }?;
     Ok(ExitCode::SUCCESS)
 }

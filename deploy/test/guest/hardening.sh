@@ -43,3 +43,16 @@ TOML
     systemctl restart agent-guard.service
     systemctl stop telegram
 }
+
+only_the_controller_is_root() {
+    eventually metric_is 'service_up{service="page"}' 1
+    equals "$(ps -o user:20=,comm= --sort comm --ppid "$(property agent-guard.service MainPID)" |
+        awk '$2 != "guard-resolve" { printf "%s %s ", $1, $2 }')" \
+        "agent-guard guard-metrics agent-guard guard-page "
+    local controller
+    controller=$(property agent-guard.service MainPID)
+    pkill -KILL -x guard-page
+    eventually metric_is 'service_restarts_total{service="page"}' 1
+    eventually curl -fsS http://127.0.0.1:9478/
+    equals "$(property agent-guard.service MainPID)" "$controller"
+}

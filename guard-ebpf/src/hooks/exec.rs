@@ -5,13 +5,14 @@ use guard_common::verdict::{Op, Right, Ruling};
 
 use super::file::require;
 use super::{guarded, hook, in_scope};
-use crate::case::{Case, Outcome, manner, right};
-use crate::command::{self, Exec};
+use crate::command;
 use crate::kernel::{Binprm, Dentry, File, Task, global, offset, read};
 use crate::launch;
 use crate::locate::locate;
 use crate::maps::EXECS;
-use crate::scope::Subject;
+use crate::maps::Exec;
+use crate::request::{AccessRequest, Outcome, options, right};
+use crate::scope::ScopeRef;
 use crate::walk::walk;
 
 const PROT_EXEC: u64 = 4;
@@ -30,9 +31,9 @@ fn note(bprm: Binprm, ruling: Ruling) -> Option<()> {
 }
 
 global! {
-    /// Returns 0 if there is no room. `case.text` is the `linux_binprm`.
-    guard_note as fn note_exec(case: &mut Case) -> u32, or 0, {
-        u32::from(note(Binprm(case.text), case.ruling).is_some())
+    /// Returns 0 if there is no room. `request.text` is the `linux_binprm`.
+    guard_note as fn note_exec(request: &mut AccessRequest) -> u32, or 0, {
+        u32::from(note(Binprm(request.text), request.ruling).is_some())
     }
 }
 
@@ -41,22 +42,22 @@ hook! {
     fn bprm_check_security(arguments) {
         let bprm = Binprm(arguments.get(0));
         launch::advance(bprm);
-        guarded(|subject| {
-            let (binding, file) = (subject.binding(), bprm.load_file()?.load_dentry()?);
-            let place = locate(binding, file, false);
-            let mut case = Case::new(subject, binding, Op::Exec, Reason::Internal).on_file(file, false);
-            case.manner = manner::ASK_LATER;
-            case.text = bprm.0;
-            (note_exec(case.consult(place, right(Right::Exec))) != 0).then(|| case.decide())
+        guarded(|scope| {
+            let (binding, file) = (scope.binding(), bprm.load_file()?.load_dentry()?);
+            let path_state = locate(binding, file, false);
+            let mut request = AccessRequest::new(scope, binding, Op::Exec, Reason::Internal).on_file(file, false);
+            request.options = options::ASK_LATER;
+            request.text = bprm.0;
+            (note_exec(request.consult(path_state, right(Right::Exec))) != 0).then(|| request.decide())
         })
     }
 }
 
 hook! {
     fn bprm_committed_creds(arguments) {
-        in_scope(|subject| {
-            if command::judge(subject, Binprm(arguments.get(0))) {
-                launch::await_mounts(subject);
+        in_scope(|scope| {
+            if command::judge(scope, Binprm(arguments.get(0))) {
+                launch::await_mounts(scope);
             }
             Some(Outcome::ALLOW)
         });
@@ -71,23 +72,23 @@ hook! {
         if file == 0 || arguments.get(2) & PROT_EXEC == 0 {
             Outcome::ALLOW
         } else {
-            in_scope(|subject| {
-                Some(require(subject, File(file).load_dentry()?, false, right(Right::Map), 0))
+            in_scope(|scope| {
+                Some(require(scope, File(file).load_dentry()?, false, right(Right::Map), 0))
             })
         }
     }
 }
 
 #[inline(always)]
-fn make_executable(subject: Subject, file: Dentry) -> Outcome {
-    let binding = subject.binding();
-    let place = walk(binding, file, false);
-    if place.is_clear(right(Right::Map)) {
+fn make_executable(scope: ScopeRef, file: Dentry) -> Outcome {
+    let binding = scope.binding();
+    let path_state = walk(binding, file, false);
+    if path_state.is_clear(right(Right::Map)) {
         return Outcome::ALLOW;
     }
-    Case::new(subject, binding, Op::Exec, Reason::Internal)
+    AccessRequest::new(scope, binding, Op::Exec, Reason::Internal)
         .on_file(file, false)
-        .consult(place, right(Right::Map))
+        .consult(path_state, right(Right::Map))
         .decide()
 }
 
@@ -96,9 +97,9 @@ hook! {
         if arguments.get(2) & PROT_EXEC == 0 {
             Outcome::ALLOW
         } else {
-            in_scope(|subject| match read(arguments.get(0) + offset!(vma_file))? {
+            in_scope(|scope| match read(arguments.get(0) + offset!(vma_file))? {
                 0 => Some(Outcome::ALLOW),
-                file => Some(make_executable(subject, File(file).dentry()?)),
+                file => Some(make_executable(scope, File(file).dentry()?)),
             })
         }
     }

@@ -5,14 +5,14 @@ use guard_common::report::Reason;
 use guard_common::verdict::{Op, Right};
 
 use super::{guarded, hook};
-use crate::case::{Case, Outcome, manner, right};
 use crate::kernel::{
     Dentry, File, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, global, offset, read,
 };
 use crate::locate::locate;
 use crate::moves::Move;
-use crate::place::Place;
-use crate::scope::Subject;
+use crate::path_state::PathState;
+use crate::request::{AccessRequest, Outcome, options, right};
+use crate::scope::ScopeRef;
 
 const READ: u32 = right(Right::Read);
 const WRITE: u32 = right(Right::Write);
@@ -21,76 +21,76 @@ const DELETE: u32 = right(Right::Delete);
 /// Requires `rights` on a hook's own `file`, or on a `directory` of that name.
 #[inline(always)]
 pub fn require(
-    subject: Subject,
+    scope: ScopeRef,
     file: Dentry,
     directory: bool,
     rights: u32,
-    manner: u16,
+    options: u16,
 ) -> Outcome {
-    let binding = subject.binding();
-    let place = locate(binding, file, directory);
-    if place.is_clear(rights) {
+    let binding = scope.binding();
+    let path_state = locate(binding, file, directory);
+    if path_state.is_clear(rights) {
         return Outcome::ALLOW;
     }
-    let slot = subject.slot;
+    let slot = scope.slot;
     Outcome(object(&mut Access {
         binding,
         file,
-        place,
+        path_state,
         slot,
         rights,
-        manner,
+        options,
         directory,
         zero: [0; 5],
     }))
 }
 
-/// An access to which some layer objects. Its case takes stack only once the walk is over.
+/// An access to which some layer objects. Its request takes stack only once the walk is over.
 #[repr(C)]
 struct Access {
     binding: Binding,
     file: Dentry,
-    place: Place,
+    path_state: PathState,
     slot: u32,
     rights: u32,
-    manner: u16,
+    options: u16,
     directory: bool,
     zero: [u8; 5],
 }
 
 global! {
     guard_object as fn object(access: &mut Access) -> i64, or Outcome::EACCES.0, {
-        let Some(subject) = Subject::at(access.slot) else { return Outcome::EACCES.0 };
-        let mut case = Case::new(subject, access.binding, Op::Read, Reason::Internal)
+        let Some(scope) = ScopeRef::at(access.slot) else { return Outcome::EACCES.0 };
+        let mut request = AccessRequest::new(scope, access.binding, Op::Read, Reason::Internal)
             .on_file(access.file, access.directory);
-        case.manner = access.manner;
-        case.consult(access.place, access.rights).decide().0
+        request.options = access.options;
+        request.consult(access.path_state, access.rights).decide().0
     }
 }
 
 global! {
     guard_refuse_device as fn decide_device(device: &mut [u64; 2]) -> i64, or Outcome::EACCES.0, {
-        let Some(subject) = Subject::at(device[0] as u32) else { return Outcome::EACCES.0 };
-        Case::floor(subject, Reason::Device, 0).on_file(Dentry(device[1]), false).decide().0
+        let Some(scope) = ScopeRef::at(device[0] as u32) else { return Outcome::EACCES.0 };
+        AccessRequest::floor(scope, Reason::Device, 0).on_file(Dentry(device[1]), false).decide().0
     }
 }
 
 #[inline(always)]
-fn refuse_device(subject: Subject, device: Dentry) -> Outcome {
-    Outcome(decide_device(&mut [subject.slot.into(), device.0]))
+fn refuse_device(scope: ScopeRef, device: Dentry) -> Outcome {
+    Outcome(decide_device(&mut [scope.slot.into(), device.0]))
 }
 
 /// Requires `write` on something that exists.
 #[inline(always)]
-pub fn change(subject: Subject, file: Dentry) -> Outcome {
-    require(subject, file, file.load_is_directory(), WRITE, 0)
+pub fn change(scope: ScopeRef, file: Dentry) -> Outcome {
+    require(scope, file, file.load_is_directory(), WRITE, 0)
 }
 
 #[inline(always)]
 fn on_name(name: u64, directory: bool, rights: u32) -> Outcome {
     guarded(
         #[inline(always)]
-        |subject| Some(require(subject, Dentry(name), directory, rights, 0)),
+        |scope| Some(require(scope, Dentry(name), directory, rights, 0)),
     )
 }
 
@@ -98,7 +98,7 @@ fn on_name(name: u64, directory: bool, rights: u32) -> Outcome {
 fn on_metadata(file: u64) -> Outcome {
     guarded(
         #[inline(always)]
-        |subject| Some(change(subject, Dentry(file))),
+        |scope| Some(change(scope, Dentry(file))),
     )
 }
 
@@ -109,11 +109,11 @@ fn on_attributes(file: u64, attributes: u64) -> Outcome {
     const FILE: u32 = 1 << 13;
     guarded(
         #[inline(always)]
-        |subject| {
+        |scope| {
             let valid = read::<u32>(attributes + offset!(iattr_valid))?;
             // Truncating through a descriptor, and dropping setuid on a write, were judged at the open.
             let judged = valid & FILE != 0 || valid & (FORCE | SIZE) == FORCE;
-            Some(if judged { Outcome::ALLOW } else { change(subject, Dentry(file)) })
+            Some(if judged { Outcome::ALLOW } else { change(scope, Dentry(file)) })
         },
     )
 }
@@ -124,34 +124,34 @@ hook! {
         const FMODE_WRITE: u32 = 2;
         const FOR_EXEC: u32 = 0x20;
         const O_TRUNC: u32 = 0o1000;
-        guarded(|subject| {
+        guarded(|scope| {
             let file = File(arguments.get(0));
             let (dentry, kind) = (file.load_dentry()?, file.load_kind()?);
             if kind == S_IFBLK {
-                return Some(refuse_device(subject, dentry));
+                return Some(refuse_device(scope, dentry));
             }
             let (mode, flags) = (file.load_mode(), file.load_flags());
             // O_RDONLY | O_TRUNC empties a file; access mode 3 opens one for ioctls.
             let writes = mode & FMODE_WRITE != 0 || flags & O_TRUNC != 0;
             let reads = mode & (FMODE_READ | FMODE_WRITE) != FMODE_WRITE;
             let rights = if writes { WRITE } else { 0 } | if reads { READ } else { 0 };
-            let manner = if flags & FOR_EXEC != 0 { manner::FOR_EXEC } else { 0 };
-            Some(require(subject, dentry, kind == S_IFDIR, rights, manner))
+            let options = if flags & FOR_EXEC != 0 { options::FOR_EXEC } else { 0 };
+            Some(require(scope, dentry, kind == S_IFDIR, rights, options))
         })
     }
 }
 
 hook! {
     fn path_mknod(arguments) {
-        guarded(|subject| {
+        guarded(|scope| {
             let (name, kind) = (Dentry(arguments.get(1)), arguments.get(2) as u16 & S_IFMT);
             // Character device 0:0 is a whiteout, which anybody may make.
             if kind == S_IFBLK || (kind == S_IFCHR && arguments.get(3) as u32 != 0) {
-                return Some(refuse_device(subject, name).as_error(Outcome::EPERM));
+                return Some(refuse_device(scope, name).as_error(Outcome::EPERM));
             }
             // open(2) passes no type bits here on some kernels, and `file_open` follows.
             let opens = matches!(kind, 0 | S_IFREG);
-            Some(require(subject, name, false, WRITE, if opens { manner::FIRST_OF_TWO } else { 0 }))
+            Some(require(scope, name, false, WRITE, if opens { options::FIRST_OF_TWO } else { 0 }))
         })
     }
 }
@@ -163,8 +163,8 @@ hook! { fn path_rmdir(arguments) { on_name(arguments.get(1), true, DELETE) } }
 
 hook! {
     fn path_link(arguments) {
-        guarded(|subject| {
-            Some(Move::link(subject, Dentry(arguments.get(0)), Dentry(arguments.get(2))).judge())
+        guarded(|scope| {
+            Some(Move::link(scope, Dentry(arguments.get(0)), Dentry(arguments.get(2))).judge())
         })
     }
 }
@@ -172,13 +172,13 @@ hook! {
 hook! {
     fn path_rename(arguments) {
         const RENAME_EXCHANGE: u64 = 2;
-        guarded(|subject| {
+        guarded(|scope| {
             let (from, to) = (Dentry(arguments.get(1)), Dentry(arguments.get(3)));
-            Some(Move::rename(subject, from, to).judge().and_then(|| {
+            Some(Move::rename(scope, from, to).judge().and_then(|| {
                 if arguments.get(4) & RENAME_EXCHANGE == 0 {
                     return Outcome::ALLOW;
                 }
-                Move::rename(subject, to, from).judge()
+                Move::rename(scope, to, from).judge()
             }))
         })
     }

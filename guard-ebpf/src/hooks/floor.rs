@@ -5,37 +5,37 @@ use guard_common::report::Reason;
 
 use super::file::change;
 use super::{Arguments, guarded, hook, in_scope};
-use crate::case::{Case, Outcome};
 use crate::filesystem::survey;
 use crate::kernel::{
     Binprm, Dentry, File, Task, UserNamespace, current_pid, follow, is_named, offset, read,
 };
 use crate::maps::{HELD, lookup};
-use crate::scope::{Standing, Subject};
+use crate::request::{AccessRequest, Outcome};
+use crate::scope::{Membership, ScopeRef};
 use crate::{launch, pids};
 
 #[inline(always)]
 fn forbid(reason: Reason, detail: u32) -> Outcome {
     guarded(
         #[inline(always)]
-        |subject| Some(Case::floor(subject, reason, detail).refuse()),
+        |scope| Some(AccessRequest::floor(scope, reason, detail).refuse()),
     )
 }
 
 #[inline(always)]
-fn reaches(subject: Subject, task: Task) -> bool {
-    Standing::of_task(task).guarded().is_some_and(|other| subject.contains(other))
+fn reaches(scope: ScopeRef, task: Task) -> bool {
+    Membership::of_task(task).guarded().is_some_and(|other| scope.contains(other))
 }
 
 hook! {
     fn task_kill(arguments) {
-        guarded(|subject| {
+        guarded(|scope| {
             let (target, number) = (Task(arguments.get(0)), arguments.get(2) as u32);
-            if target.pid()? == current_pid() || reaches(subject, target) {
+            if target.pid()? == current_pid() || reaches(scope, target) {
                 return Some(Outcome::ALLOW);
             }
             // Signal 0 only asks whether a process exists, and EPERM answers that truly.
-            Some(Case::floor(subject, Reason::Signal, pids::of(target)).quiet_if(number == 0).refuse())
+            Some(AccessRequest::floor(scope, Reason::Signal, pids::of(target)).quiet_if(number == 0).refuse())
         })
     }
 }
@@ -43,17 +43,17 @@ hook! {
 hook! {
     fn ptrace_access_check(arguments) {
         const NOAUDIT: u64 = 4;
-        guarded(|subject| {
+        guarded(|scope| {
             let target = Task(arguments.get(0));
             let pid = pids::of(target);
             // A held process must stay as it was shown, and a launching one has rights to steal.
             let sealed = lookup(&HELD, &pid).is_some() || launch::is_setting_up(target);
-            if !sealed && reaches(subject, target) {
+            if !sealed && reaches(scope, target) {
                 return Some(Outcome::ALLOW);
             }
             // `ps` gets here for every process, and the kernel then only leaves out some fields.
             let quiet = arguments.get(1) & NOAUDIT != 0;
-            Some(Case::floor(subject, Reason::Trace, pid).quiet_if(quiet).refuse())
+            Some(AccessRequest::floor(scope, Reason::Trace, pid).quiet_if(quiet).refuse())
         })
     }
 }
@@ -76,12 +76,12 @@ hook! {
         const F_SETOWN: u32 = 8;
         const F_SETOWN_EX: u32 = 15;
         match arguments.get(1) as u32 {
-            F_SETOWN => guarded(|subject| {
+            F_SETOWN => guarded(|scope| {
                 let owner = arguments.get(2) as u32;
                 if owner == 0 || owner == Task::current().namespaced_pid()? {
                     return Some(Outcome::ALLOW);
                 }
-                Some(Case::floor(subject, Reason::Signal, owner).refuse())
+                Some(AccessRequest::floor(scope, Reason::Signal, owner).refuse())
             }),
             // Its argument lies in user memory, where it can change after any check.
             F_SETOWN_EX => forbid(Reason::Signal, 0),
@@ -93,12 +93,12 @@ hook! {
 hook! {
     /// `run` sets no_new_privs, and the program then runs without the gain. This is for `attach`.
     fn bprm_creds_from_file(arguments) {
-        guarded(|subject| {
+        guarded(|scope| {
             if !Binprm(arguments.get(0)).cred()?.exceeds(Task::current().cred()?)? {
                 return Some(Outcome::ALLOW);
             }
             let file = File(arguments.get(1)).dentry()?;
-            Some(Case::floor(subject, Reason::Privilege, 0).on_file(file, false).refuse())
+            Some(AccessRequest::floor(scope, Reason::Privilege, 0).on_file(file, false).refuse())
         })
     }
 }
@@ -154,10 +154,10 @@ fn ioctl(arguments: &Arguments) -> Outcome {
     };
     guarded(
         #[inline(always)]
-        |subject| {
+        |scope| {
             Some(match reason {
-                Reason::Policy => change(subject, File(arguments.get(0)).load_dentry()?),
-                _ => Case::floor(subject, reason, 0).refuse(),
+                Reason::Policy => change(scope, File(arguments.get(0)).load_dentry()?),
+                _ => AccessRequest::floor(scope, reason, 0).refuse(),
             })
         },
     )
@@ -181,12 +181,12 @@ hook! {
         } else if FORBIDDEN >> capability & 1 == 0 {
             Outcome::ALLOW
         } else {
-            in_scope(|subject| {
+            in_scope(|scope| {
                 if !UserNamespace(arguments.get(1)).is_initial()? {
                     return Some(Outcome::ALLOW);
                 }
                 let quiet = arguments.get(3) & NOAUDIT != 0;
-                Some(Case::floor(subject, Reason::Capability, capability).quiet_if(quiet).refuse())
+                Some(AccessRequest::floor(scope, Reason::Capability, capability).quiet_if(quiet).refuse())
             })
         }
     }
@@ -195,10 +195,10 @@ hook! {
 /// Mounts may change only in a namespace of the agent's own making, which the guard never reads
 /// and from which nothing propagates back.
 #[inline(always)]
-fn change_mounts(subject: Subject) -> Option<Outcome> {
+fn change_mounts(scope: ScopeRef) -> Option<Outcome> {
     let (number, owner) = Task::current().mount_namespace()?;
-    if owner.is_initial()? || number == subject.fixed().mount_namespace {
-        return Some(Case::floor(subject, Reason::Mount, 0).refuse());
+    if owner.is_initial()? || number == scope.fixed().mount_namespace {
+        return Some(AccessRequest::floor(scope, Reason::Mount, 0).refuse());
     }
     Some(Outcome::ALLOW)
 }
@@ -211,8 +211,8 @@ fn on_mount_attributes() -> Outcome {
     const OPEN_TREE_ATTR: u16 = 467;
     in_scope(
         #[inline(always)]
-        |subject| match Task::current_syscall()? as u16 {
-            MOUNT_SETATTR | OPEN_TREE_ATTR => change_mounts(subject),
+        |scope| match Task::current_syscall()? as u16 {
+            MOUNT_SETATTR | OPEN_TREE_ATTR => change_mounts(scope),
             _ => Some(Outcome::ALLOW),
         },
     )
@@ -223,18 +223,18 @@ fn on_mount_attributes() -> Outcome {
 fn on_mounts() -> Outcome {
     guarded(
         #[inline(always)]
-        |subject| change_mounts(subject),
+        |scope| change_mounts(scope),
     )
 }
 
 hook! {
     fn sb_mount(arguments) {
-        guarded(|subject| {
+        guarded(|scope| {
             let kind = arguments.get(2);
             if kind != 0 && is_named(kind, b"overlay\0")? {
-                return Some(Case::floor(subject, Reason::Overlay, 0).refuse());
+                return Some(AccessRequest::floor(scope, Reason::Overlay, 0).refuse());
             }
-            change_mounts(subject)
+            change_mounts(scope)
         })
     }
 }
@@ -249,10 +249,10 @@ hook! {
     fn fs_context_parse_param(arguments) {
         /// Says that the parameter is not for this LSM. 0 would swallow it.
         const ENOPARAM: Outcome = Outcome(-519);
-        guarded(|subject| {
+        guarded(|scope| {
             let kind = follow(arguments.get(0) + offset!(fs_context_type))?;
             if is_named(read(kind + offset!(fs_type_name))?, b"overlay\0")? {
-                return Some(Case::floor(subject, Reason::Overlay, 0).refuse());
+                return Some(AccessRequest::floor(scope, Reason::Overlay, 0).refuse());
             }
             Some(Outcome::ALLOW)
         })

@@ -3,10 +3,10 @@
 use guard_common::report::Reason;
 
 use super::{guarded, hook};
-use crate::case::{Case, Outcome};
 use crate::filesystem::mark_case_folding;
 use crate::kernel::{Dentry, Inode, SuperBlock, Task};
 use crate::maps::{CONTROL, EXECS, FILESYSTEMS, HELD, lookup, word};
+use crate::request::{AccessRequest, Outcome};
 use crate::{directories, launch, pids};
 
 hook! {
@@ -16,13 +16,13 @@ hook! {
         if launch::pass_on(child) {
             Outcome::ALLOW
         } else {
-            guarded(|subject| {
+            guarded(|scope| {
                 // An earlier task at this address must leave no exemption behind.
                 launch::forget(child);
                 if arguments.get(1) & CLONE_INTO_CGROUP == 0 {
                     return Some(Outcome::ALLOW);
                 }
-                Some(Case::floor(subject, Reason::Cgroup, 0).refuse())
+                Some(AccessRequest::floor(scope, Reason::Cgroup, 0).refuse())
             })
         }
     }

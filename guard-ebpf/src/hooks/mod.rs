@@ -10,10 +10,10 @@ mod net;
 use aya_ebpf::programs::LsmContext;
 use guard_common::report::Reason;
 
-use crate::case::{Case, Outcome};
 use crate::command::stop_if_woken;
 use crate::kernel::{global, opaque};
-use crate::scope::{Standing, Subject};
+use crate::request::{AccessRequest, Outcome};
+use crate::scope::{Membership, ScopeRef};
 
 /// A hook's arguments.
 pub struct Arguments(LsmContext);
@@ -48,10 +48,10 @@ fn errno(outcome: Outcome) -> i32 {
 }
 
 global! {
-    /// A function of its own, so that not every hook's frame has room for a case.
+    /// A function of its own, so that not every hook's frame has room for a request.
     guard_refuse_unreadable as fn refuse_unreadable(slot: &mut u32) -> i64, or Outcome::EPERM.0, {
-        let refuse = |subject| Case::floor(subject, Reason::Internal, 0).refuse();
-        Subject::at(*slot).map_or(Outcome::EPERM, refuse).0
+        let refuse = |scope| AccessRequest::floor(scope, Reason::Internal, 0).refuse();
+        ScopeRef::at(*slot).map_or(Outcome::EPERM, refuse).0
     }
 }
 
@@ -60,12 +60,12 @@ global! {
 /// A closure that several programs share must be `#[inline(always)]`: as a function of its own it
 /// has a parameter without a name, and the kernel refuses such BTF.
 #[inline(always)]
-fn in_scope(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
-    match Standing::current() {
-        Standing::Unguarded => Outcome::ALLOW,
-        Standing::Unknown => Outcome::EACCES,
-        Standing::Guarded(subject) => {
-            judge(subject).unwrap_or_else(|| Outcome(refuse_unreadable(&mut { subject.slot })))
+fn in_scope(judge: impl FnOnce(ScopeRef) -> Option<Outcome>) -> Outcome {
+    match Membership::current() {
+        Membership::Unguarded => Outcome::ALLOW,
+        Membership::Unknown => Outcome::EACCES,
+        Membership::Guarded(scope) => {
+            judge(scope).unwrap_or_else(|| Outcome(refuse_unreadable(&mut { scope.slot })))
         }
     }
 }
@@ -73,9 +73,9 @@ fn in_scope(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
 /// As [`in_scope`], and a held process that gets here dies. For every hook but those that the
 /// kernel calls while it finishes the exec of a process that has just been held.
 #[inline(always)]
-fn guarded(judge: impl FnOnce(Subject) -> Option<Outcome>) -> Outcome {
+fn guarded(judge: impl FnOnce(ScopeRef) -> Option<Outcome>) -> Outcome {
     in_scope(
         #[inline(always)]
-        |subject| if stop_if_woken(subject) { Some(Outcome::EPERM) } else { judge(subject) },
+        |scope| if stop_if_woken(scope) { Some(Outcome::EPERM) } else { judge(scope) },
     )
 }

@@ -5,13 +5,13 @@ use guard_common::report::Reason;
 use guard_common::verdict::Op;
 
 use super::{guarded, hook};
-use crate::address::{Dial, judge_unix};
-use crate::case::{Case, Outcome};
+use crate::address::{Connection, judge_unix};
 use crate::kernel::{
     AF_INET, AF_INET6, IPPROTO_MPTCP, IPPROTO_TCP, IPPROTO_UDP, Message, Sock, offset, read,
 };
 use crate::listeners::{self, is_listening};
-use crate::scope::Subject;
+use crate::request::{AccessRequest, Outcome};
+use crate::scope::ScopeRef;
 
 const AF_UNSPEC: u16 = 0;
 const AF_UNIX: u16 = 1;
@@ -33,7 +33,7 @@ fn endpoint(family: u16, address: u64, length: u32) -> Option<Endpoint> {
 /// Judges the address of a connect or, if `sending`, of a send.
 #[inline(always)]
 fn reach(
-    subject: Subject,
+    scope: ScopeRef,
     socket: u64,
     address: u64,
     length: u32,
@@ -55,7 +55,7 @@ fn reach(
         family => family,
     };
     let Some(endpoint) = endpoint(family, address, length) else { return Some(EINVAL) };
-    Some(Dial::new(subject, sock, endpoint).judge())
+    Some(Connection::new(scope, sock, endpoint).judge())
 }
 
 hook! {
@@ -64,7 +64,7 @@ hook! {
         const ICMPV6: u16 = 58;
         const NETLINK_ROUTE: u16 = 0;
         const NETLINK_AUDIT: u16 = 9;
-        guarded(|subject| {
+        guarded(|scope| {
             let (family, kind) = (arguments.get(0) as u16, arguments.get(1) as u16);
             let (protocol, by_kernel) = (arguments.get(2) as u16, arguments.get(3) as u32 != 0);
             let judged = match (family, kind) {
@@ -77,20 +77,20 @@ hook! {
             if judged || by_kernel {
                 return Some(Outcome::ALLOW);
             }
-            let mut case = Case::new(subject, subject.binding(), Op::Connect, Reason::Family);
-            case.detail = u32::from(family) << 16 | u32::from(kind);
+            let mut request = AccessRequest::new(scope, scope.binding(), Op::Connect, Reason::Family);
+            request.detail = u32::from(family) << 16 | u32::from(kind);
             // libaudit, and so PAM and shadow's tools, carry on only if the kernel lacks auditing.
             const EPROTONOSUPPORT: Outcome = Outcome(-93);
             let audit = family == AF_NETLINK && protocol == NETLINK_AUDIT;
-            Some(case.decide().as_error(if audit { EPROTONOSUPPORT } else { Outcome::EACCES }))
+            Some(request.decide().as_error(if audit { EPROTONOSUPPORT } else { Outcome::EACCES }))
         })
     }
 }
 
 hook! {
     fn socket_connect(arguments) {
-        guarded(|subject| {
-            reach(subject, arguments.get(0), arguments.get(1), arguments.get(2) as u32, false)
+        guarded(|scope| {
+            reach(scope, arguments.get(0), arguments.get(1), arguments.get(2) as u32, false)
         })
     }
 }
@@ -103,14 +103,14 @@ hook! {
         if !message.load_has_name() {
             Outcome::ALLOW
         } else {
-            guarded(|subject| {
+            guarded(|scope| {
                 let socket = arguments.get(0);
                 let stream = read::<u16>(socket + offset!(socket_type))? == SOCK_STREAM;
                 if stream && message.flags()? & MSG_FASTOPEN == 0 {
                     return Some(Outcome::ALLOW);
                 }
                 let (address, length) = message.name()?;
-                reach(subject, socket, address, length, true)
+                reach(scope, socket, address, length, true)
             })
         }
     }
@@ -118,13 +118,13 @@ hook! {
 
 hook! {
     fn unix_stream_connect(arguments) {
-        guarded(|subject| judge_unix(subject, Sock(arguments.get(1))))
+        guarded(|scope| judge_unix(scope, Sock(arguments.get(1))))
     }
 }
 
 hook! {
     fn unix_may_send(arguments) {
-        guarded(|subject| judge_unix(subject, Sock::of_socket(arguments.get(1))?))
+        guarded(|scope| judge_unix(scope, Sock::of_socket(arguments.get(1))?))
     }
 }
 
@@ -133,11 +133,11 @@ hook! {
 fn note_listener(socket: u64, bound: impl FnOnce(Sock) -> Option<Endpoint>) -> Outcome {
     guarded(
         #[inline(always)]
-        |subject| {
+        |scope| {
             if let Some(sock) = Sock::of_socket(socket)
                 && let Some(endpoint) = bound(sock)
             {
-                listeners::note(subject, sock, endpoint);
+                listeners::note(scope, sock, endpoint);
             }
             Some(Outcome::ALLOW)
         },

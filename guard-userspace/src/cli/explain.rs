@@ -30,6 +30,9 @@ pub struct Args {
     /// Ask all the layers of a running agent instead
     #[arg(long, value_name = "ID", conflicts_with_all = ["policy", "workspace"])]
     agent: Option<String>,
+    /// Ask those of its subagent with this id; join the ids of nested ones with /
+    #[arg(long, value_name = "ID", requires = "agent")]
+    subagent: Option<String>,
     /// Print one line of JSON for each target
     #[arg(long)]
     json: bool,
@@ -42,7 +45,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitCode> {
     let (stack, filesystems) = match &args.agent {
-        Some(id) => guard_protocol::agent_stack(id)?,
+        Some(id) => guard_protocol::agent_stack(id, args.subagent.as_deref())?,
         None => {
             let context = Context::of_caller(args.workspace.as_deref())?;
             context.workspace.as_deref().into_iter().for_each(Survey::warn_about);

@@ -111,7 +111,7 @@ fn work_goes_on_and_no_spelling_dodges(scratch: &Scratch, aliases: &[&str]) -> A
 /// These filesystems give every file to the user that the mount names.
 fn on_mount(mount: &Mount) -> Scratch {
     let workspace = format!("{}/work", mount.dir);
-    fs::create_dir(&workspace).unwrap();
+    shell(DEV, &format!("mkdir {workspace}")).ran().ok();
     Scratch { home: mount.dir.clone(), workspace }
 }
 

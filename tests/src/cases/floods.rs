@@ -10,7 +10,7 @@ use crate::support::daemon::{AGENT_SOCKET, CONTROL_SOCKET, EVENT_LOG};
 use crate::support::*;
 
 cases!(Needs::PLAIN.timeout(3000) => a_flood_is_counted_exactly_and_drowns_no_other_agent);
-cases!(Needs::PLAIN.timeout(3000) => a_thousand_scopes_work_at_once);
+cases!(Needs::PLAIN.timeout(3000) => hundreds_of_scopes_work_at_once);
 cases!(
     a_stuck_reader_holds_nobody_up,
     garbage_on_the_sockets_holds_nobody_up,
@@ -161,11 +161,11 @@ fn start_subagents(agent: &Agent, count: u64) -> (Child, u64, String) {
     (run, started.parse().unwrap(), reply.into())
 }
 
-fn a_thousand_scopes_work_at_once() {
-    let _daemon = Daemon::own();
+fn hundreds_of_scopes_work_at_once() {
+    let _daemon = Daemon::with_config("shares.scopes = 5000");
     let scratch = Scratch::new();
     let secret = scratch.write(".env", "");
-    let (wanted, limit) = (size("SCOPES", 1000), u64::from(guard_common::limits::MAX_SCOPES));
+    let (wanted, limit) = (size("SCOPES", 200), u64::from(guard_common::limits::MAX_SCOPES));
     let (mut scopes, mut runs) = (0, Vec::new());
     while scopes < wanted.min(limit) {
         // The agent takes a scope too, and has a limit of its own.

@@ -17,6 +17,7 @@ cases!(Needs::PARALLEL =>
     a_reload_is_atomic_and_a_bad_policy_changes_nothing,
 );
 cases!(Needs::PLAIN.timeout(900) => ended_agents_leave_nothing_behind);
+cases!(Needs::PLAIN.if_set("SLOW") => an_ended_agents_series_goes_after_a_while);
 
 /// Two processes of one agent, which keep writing where they may and where they may not.
 struct Writers {
@@ -215,10 +216,7 @@ fn with_the_daemon_dead_override_kill_and_unload_work() {
 }
 
 fn ended_agents_leave_nothing_behind() {
-    let (_daemon, scratch, first) = start();
-    let has_series = || Metrics::scrape().get("denials_total", &[("agent", &first.id)]).is_some();
-    first.sh("touch ~/outside").fails();
-    assert!(has_series());
+    let (_daemon, scratch, _) = start();
     let run_some = |count| {
         for n in 0..count {
             let agent = Agent::new(&scratch).rules(&format!("[deny]\nread = ['**/{n}']"));
@@ -241,6 +239,13 @@ fn ended_agents_leave_nothing_behind() {
     wait_until("records, descriptors and maps to go", || {
         leftovers().iter().zip(before).all(|(&now, before)| now <= before)
     });
-    // A series stays for two minutes, so that its last value is scraped.
-    wait_until("the first agent's series to go", || !has_series());
+}
+
+/// A series stays for two minutes, so that its last value is scraped.
+fn an_ended_agents_series_goes_after_a_while() {
+    let (_daemon, _scratch, agent) = start();
+    let has_series = || Metrics::scrape().get("denials_total", &[("agent", &agent.id)]).is_some();
+    agent.sh("touch ~/outside").fails();
+    assert!(has_series());
+    wait_until("the series to go", || !has_series());
 }

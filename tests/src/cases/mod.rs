@@ -24,6 +24,7 @@ mod paths;
 mod reporting;
 mod rig;
 mod run;
+mod sharing;
 mod smoke;
 mod subagents;
 mod work;

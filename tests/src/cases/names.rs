@@ -4,6 +4,7 @@
 
 mod asking;
 mod clients;
+mod differential;
 mod lifetime;
 mod query;
 mod verdicts;

@@ -28,6 +28,11 @@ impl Metrics {
         Self(body)
     }
 
+    /// For while the service may be dying.
+    pub fn try_scrape() -> Option<Self> {
+        http_get(ADDRESS, "/metrics").ok().map(|(_, body)| Self(body))
+    }
+
     /// The status of /healthz.
     pub fn health() -> Option<u16> {
         http_get(ADDRESS, "/healthz").ok().map(|(status, _)| status)

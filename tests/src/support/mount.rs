@@ -15,6 +15,11 @@ impl Mount {
         Self { dir: dir.into(), image: None }
     }
 
+    /// Takes over a mount that the case has made.
+    pub fn adopt(dir: &str) -> Self {
+        Self { dir: dir.into(), image: None }
+    }
+
     /// Binds `file` over another file.
     #[track_caller]
     pub fn over(file: &str, covered: &str) -> Self {

@@ -30,7 +30,7 @@ pub struct Args {
     /// How much of the suite to run on it
     #[arg(long, requires = "kernel")]
     extent: Option<Extent>,
-    /// Also boot the arm64 kernels other than the newest
+    /// Also boot the arm64 kernels, for which everything is built once more
     #[arg(long, conflicts_with = "kernel")]
     all: bool,
     #[arg(long, conflicts_with = "unit_only")]
@@ -54,8 +54,8 @@ impl Args {
         }
         let extent = |kernel: Kernel| match kernel.arch {
             Arch::Amd64 if [Kernel::OLDEST, Kernel::NEWEST].contains(&kernel) => Extent::Whole,
-            Arch::Arm64 if kernel.version == Kernel::NEWEST.version => Extent::Core,
             Arch::Arm64 if !self.all => Extent::Nothing,
+            Arch::Arm64 if kernel.version == Kernel::NEWEST.version => Extent::Core,
             _ => Extent::Short,
         };
         let kernels = Kernel::all(Arch::Amd64).chain(Kernel::all(Arch::Arm64));
@@ -110,7 +110,7 @@ fn guest_tests(args: &Args) -> Result<Tally> {
     let matrix = args.matrix();
     let mut jobs = Vec::new();
     for &(kernel, extent) in &matrix {
-        jobs.extend((extent == Extent::Whole).then(|| (kernel, shipped::job(args, kernel))));
+        jobs.push((kernel, shipped::job(args, kernel, extent)));
         jobs.extend(suite::jobs(args, native, kernel, extent).map(|job| (kernel, job)));
     }
 

@@ -3,6 +3,7 @@
 
 use anyhow::Result;
 
+use super::suite::Extent;
 use super::{Args, Job, Tally};
 use crate::kernel::{Arch, Kernel};
 use crate::package::Tree;
@@ -10,14 +11,17 @@ use crate::payload::Payload;
 use crate::vm::Vm;
 use crate::{host, released};
 
-/// It installs the package, over a release that loads only on the older kernels.
+/// It installs the package over the last release, which loads only on 6.12 to 6.17 and some 6.1s.
 const UPGRADE: &str = "the_released_builds_agents_survive_the_upgrade";
+const UPGRADE_ON: Kernel = Kernel { version: "6.12", arch: Arch::Amd64 };
 
 /// They run in this order. The last removes the package.
-const CHECKS: [&str; 10] = [
+const CHECKS: [&str; 12] = [
     UPGRADE,
     "installing_starts_the_service",
     "the_unit_is_hardened",
+    "only_the_controller_is_root",
+    "host_name_rules_work_under_the_unit",
     "a_login_is_guarded",
     "the_limits_of_a_unit_hold",
     "stopping_a_unit_ends_its_agents",
@@ -27,14 +31,15 @@ const CHECKS: [&str; 10] = [
     "the_rpm_installs_upgrades_and_goes",
 ];
 
-pub fn job(args: &Args, kernel: Kernel) -> Job<'_> {
+pub fn job(args: &Args, kernel: Kernel, extent: Extent) -> Job<'_> {
     Box::new(move || {
         let wanted = CHECKS.into_iter().filter(|name| args.matches(&format!("shipped::{name}")));
-        let (checks, ignored): (Vec<_>, Vec<_>) =
-            wanted.partition(|&name| name != UPGRADE || kernel.is_6_1());
-        ignored
-            .iter()
-            .for_each(|name| println!("[{kernel} shipped] test shipped::{name} ... ignored"));
+        let runs =
+            |name| if name == UPGRADE { kernel == UPGRADE_ON } else { extent == Extent::Whole };
+        let (checks, ignored): (Vec<_>, Vec<_>) = wanted.partition(|&name| runs(name));
+        for name in ignored.iter().filter(|_| extent == Extent::Whole) {
+            println!("[{kernel} shipped] test shipped::{name} ... ignored");
+        }
         let tally = if checks.is_empty() { Tally::default() } else { run(kernel, &checks)? };
         Ok(Tally { ignored: ignored.len(), ..tally })
     })

@@ -35,7 +35,7 @@ const PARALLEL: &str = "parallel";
 const BOOTS: u32 = 4;
 
 /// The kinds of guest that a case can ask for, by the runner's names, with their kernel arguments.
-const GUESTS: [(&str, &str); 11] = [
+const GUESTS: [(&str, &str); 12] = [
     ("plain", "preempt=full"),
     ("work", "preempt=full"),
     ("stress", "preempt=full"),
@@ -43,6 +43,7 @@ const GUESTS: [(&str, &str); 11] = [
     ("agents", "preempt=full"),
     ("filesystems", "preempt=full"),
     ("names", "preempt=full"),
+    ("sharing", "preempt=full"),
     (PARALLEL, "preempt=full"),
     (SLOW_CLOCK, "preempt=full"),
     // Ubuntu's default: BPF programs attach, and enforce nothing.

@@ -27,9 +27,10 @@ pub fn own_denials() -> anyhow::Result<Vec<Event>> {
     Client::connect_as_agent()?.call(&AgentRequest::Denials)
 }
 
-/// What a running agent's table was compiled from.
-pub fn agent_stack(id: &str) -> anyhow::Result<(Stack, Vec<Filesystem>)> {
-    Client::connect()?.call(&Request::Stack { id: id.to_owned() })
+/// What the table of a running agent, or of its subagent, was compiled from.
+pub fn agent_stack(id: &str, subagent: Option<&str>) -> anyhow::Result<(Stack, Vec<Filesystem>)> {
+    Client::connect()?
+        .call(&Request::Stack { id: id.to_owned(), subagent: subagent.map(Into::into) })
 }
 
 pub fn approvals(call: approvals::Call) -> anyhow::Result<serde_json::Value> {

@@ -91,6 +91,7 @@ pub enum Request {
     },
     Stack {
         id: String,
+        subagent: Option<String>,
     },
     Reload,
     Kill {

@@ -14,10 +14,40 @@ const LAUNCHES: u32 = 30;
 const AGENTS: usize = 100;
 const QUIET: Duration = Duration::from_secs(20);
 
-/// How long the controller's thread has run.
+/// The controller, its services and its workers.
+fn family(daemon: u32) -> Result<Vec<String>> {
+    let children = fs::read_to_string(format!("/proc/{daemon}/task/{daemon}/children"))?;
+    Ok(children.split_whitespace().map(str::to_owned).chain([daemon.to_string()]).collect())
+}
+
+/// How long they have run, ended threads included. Ended workers count to the nearest tick.
 fn busy(daemon: u32) -> Result<Duration> {
-    let text = fs::read_to_string(format!("/proc/{daemon}/schedstat"))?;
-    Ok(Duration::from_nanos(text.split(' ').next().unwrap_or("").parse()?))
+    let stat = fs::read_to_string(format!("/proc/{daemon}/stat"))?;
+    let ticks: u64 = stat.split(' ').skip(15).take(2).flat_map(str::parse::<u64>).sum();
+    let mut total = Duration::from_millis(10 * ticks);
+    for pid in family(daemon)? {
+        let (mut clock, mut time) = (0, libc::timespec { tv_sec: 0, tv_nsec: 0 });
+        // SAFETY: each call only fills its last argument.
+        if unsafe {
+            libc::clock_getcpuclockid(pid.parse()?, &mut clock) == 0
+                && libc::clock_gettime(clock, &mut time) == 0
+        } {
+            total += Duration::new(time.tv_sec as u64, time.tv_nsec as u32);
+        }
+    }
+    Ok(total)
+}
+
+/// Their proportional set size, in MB.
+fn memory(daemon: u32) -> Result<f64> {
+    let files = family(daemon)?
+        .into_iter()
+        .flat_map(|pid| fs::read_to_string(format!("/proc/{pid}/smaps_rollup")));
+    let size = |text: String| {
+        text.lines()
+            .find_map(|it| it.strip_prefix("Pss:")?.split_whitespace().next()?.parse::<f64>().ok())
+    };
+    Ok(files.filter_map(size).sum::<f64>() * 1024.0 / 1e6)
 }
 
 /// How long this process and its ended children have run.
@@ -41,7 +71,7 @@ pub fn time_launch(daemon: u32, command: &[String]) -> Result<()> {
     launch()?;
     let (start, own, served) = (Instant::now(), own_time(), busy(daemon)?);
     (0..LAUNCHES).try_for_each(|_| launch())?;
-    let served = busy(daemon)? - served;
+    let served = busy(daemon)?.saturating_sub(served);
     let figures =
         [own_time() - own + served, served, start.elapsed()].map(|it| (it / LAUNCHES).as_nanos());
     println!("{} {} {}", figures[0], figures[1], figures[2]);
@@ -50,7 +80,7 @@ pub fn time_launch(daemon: u32, command: &[String]) -> Result<()> {
 
 fn launches(tree: &Tree, daemon: u32) -> Result<()> {
     println!(
-        "\n| start | CPU time | times `true` | the controller's part | elapsed |\n|---|--:|--:|--:|--:|"
+        "\n| start | CPU time | times `true` | the daemon's part | elapsed |\n|---|--:|--:|--:|--:|"
     );
     let mut bare = None;
     for (outer, command) in [
@@ -96,19 +126,16 @@ fn start_agent(tree: &Tree, number: usize) -> Result<Child> {
 fn at_rest(tree: &Tree, daemon: u32) -> Result<()> {
     let before = busy(daemon)?;
     let agents = (0..AGENTS).map(|number| start_agent(tree, number)).collect::<Result<Vec<_>>>()?;
-    let started = busy(daemon)?;
+    let (started, busiest) = (busy(daemon)?, memory(daemon)?);
+    // By then the last worker has gone.
+    std::thread::sleep(2 * QUIET);
+    let settled = busy(daemon)?;
     std::thread::sleep(QUIET);
-    let share = (busy(daemon)? - started).div_duration_f64(QUIET);
-    let status = fs::read_to_string(format!("/proc/{daemon}/status"))?;
-    let resident =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")).context("no VmRSS")?;
+    let share = (busy(daemon)? - settled).div_duration_f64(QUIET);
     let each = (started - before).as_secs_f64() * 1e3 / AGENTS as f64;
-    println!("\nThe first run in a workspace costs the controller {each:.1}M.");
-    println!(
-        "With {AGENTS} quiet agents it has {} resident and is {:.4}% busy.",
-        resident.trim(),
-        100.0 * share
-    );
+    println!("\nThe first run in a workspace costs the daemon {each:.1}M.");
+    println!("With {AGENTS} agents just started, its processes have {busiest:.1} MB (PSS).");
+    println!("At rest they have {:.1} MB, and are {:.4}% busy.", memory(daemon)?, 100.0 * share);
     agents.into_iter().try_for_each(|mut agent| Ok(agent.wait().map(drop)?))
 }
 
@@ -120,5 +147,6 @@ pub fn report(tree: &Tree, daemon: Daemon, quick: bool) -> Result<()> {
     // A fresh one, without what compiling the large policy left in the allocator.
     drop(daemon);
     let daemon = Daemon::start()?;
-    at_rest(tree, daemon.0.id())
+    at_rest(tree, daemon.0.id())?;
+    crate::sharing::report(tree)
 }

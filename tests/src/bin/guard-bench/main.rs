@@ -3,6 +3,7 @@
 mod contenders;
 mod controller;
 mod landlock;
+mod sharing;
 mod tree;
 mod work;
 
@@ -30,6 +31,10 @@ enum Mode {
         #[arg(long)]
         landlock: bool,
     },
+    /// Measure only what one user costs another
+    Sharing { user: String },
+    /// Play a part in that
+    Act { act: sharing::Act },
     /// Time the start of a command
     Launch { daemon: u32, command: Vec<String> },
 }
@@ -84,6 +89,12 @@ fn main() -> Result<()> {
             }
             work::run(part)
         }
+        Mode::Sharing { user } => {
+            Daemon::require_absent()?;
+            let (tree, _daemon) = (Tree::make(&user, false)?, Daemon::start()?);
+            sharing::report(&tree)
+        }
+        Mode::Act { act } => sharing::act(act),
         Mode::Launch { daemon, command } => controller::time_launch(daemon, &command),
     }
 }

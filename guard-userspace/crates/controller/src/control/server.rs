@@ -131,9 +131,11 @@ impl Server {
             Request::Status => {
                 return self.send_long(connection, uid, move || Ok(controller.status(uid))).await;
             }
-            Request::Stack { id } => {
+            Request::Stack { id, subagent } => {
                 return self
-                    .send_long(connection, uid, move || controller.lock().stack_of(uid, &id))
+                    .send_long(connection, uid, move || {
+                        controller.lock().stack_of(uid, &id, subagent)
+                    })
                     .await;
             }
             Request::Approvals(call) => done(controller.shared.approvals.handle(uid, call).await?),

@@ -1,6 +1,6 @@
 //! What people may know about agents: their own, or for root, all.
 
-use anyhow::ensure;
+use anyhow::{Context, ensure};
 use guard_common::verdict::{AGENT_LAYER, overridden};
 use guard_policy::{Filesystem, Stack};
 use guard_protocol::requests::{AgentStatus, Status, SubagentStatus};
@@ -89,10 +89,19 @@ impl Controller {
         }
     }
 
-    /// What the newest agent with this id is judged by.
-    pub fn stack_of(&self, uid: u32, id: &str) -> anyhow::Result<(Stack, Vec<Filesystem>)> {
+    /// What the newest agent with this id, or its newest subagent with this path, is judged by.
+    pub fn stack_of(
+        &self,
+        uid: u32,
+        id: &str,
+        subagent: Option<String>,
+    ) -> anyhow::Result<(Stack, Vec<Filesystem>)> {
         let serial = self.named(uid, id)?.into_iter().max().unwrap_or_default();
-        let mut stack = (*self.scopes[serial].stack).clone();
+        let scope =
+            self.scopes.family(serial).into_iter().rfind(|&it| self.scopes[it].path == subagent);
+        let scope = scope
+            .with_context(|| format!("{id} has no subagent {:?}", subagent.unwrap_or_default()))?;
+        let mut stack = (*self.scopes[scope].stack).clone();
         if self.kernel.scopes.override_left(self.scopes[serial].record.slot).is_some() {
             stack.enforcing = overridden(stack.enforcing);
         }

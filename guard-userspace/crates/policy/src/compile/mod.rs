@@ -25,6 +25,7 @@ use self::dfa::{Budget, TooLarge};
 use super::error::Error;
 use super::filesystem::Filesystem;
 use super::pattern::{Matcher, Name, Piece};
+use super::spelling::Spelling;
 use super::stack::Stack;
 
 /// The cells of the table, as `guard_common::table` describes them. Equal input gives equal cells.
@@ -33,7 +34,15 @@ pub fn compile(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, Er
         return Err(Error::new(format!("subagents nest deeper than {MAX_SUBAGENT_DEPTH}")));
     }
     stack.policies().try_for_each(|(_, policy)| policy.validate())?;
-    build(stack, filesystems).map_err(|TooLarge| too_large(stack))
+    let built = build(stack, filesystems).or_else(|TooLarge| {
+        // A filesystem that may ignore case adds a second copy of every `**/` rule. One that the
+        // policy denies whole, such as /boot/efi or another user's FUSE mount, must not tip it over
+        // the limit. Left out, it is denied by the floor.
+        let is_needed = |it: &&Filesystem| Spelling::of(Some(it)) == Spelling::Exact || !stack.denies_all_of(it);
+        let needed: Vec<_> = filesystems.iter().filter(is_needed).cloned().collect();
+        if needed.len() < filesystems.len() { build(stack, &needed) } else { Err(TooLarge) }
+    });
+    built.map_err(|TooLarge| too_large(stack))
 }
 
 fn build(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, TooLarge> {

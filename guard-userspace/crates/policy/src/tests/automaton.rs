@@ -245,7 +245,8 @@ proptest! {
         paths in vec((path(), path(), any::<bool>()), 40),
         others in vec(other_target(), 40),
     ) {
-        let table = compile(&stack, &filesystems).unwrap();
+        // A few stacks of wildcards are too large. proptest fails if it has to reject many.
+        let table = compile(&stack, &filesystems).map_err(|error| TestCaseError::reject(error.to_string()))?;
         check_flags(&table);
         for (head, tail, directory) in &paths {
             let path = head.join(tail.strip_prefix("/").unwrap());

@@ -4,12 +4,12 @@ use guard_common::report::Reason;
 use guard_common::table::State;
 use guard_common::verdict::Right;
 
-/// Where a file stands: an automaton state, or the reason why it has none.
+/// The automaton's state after a file's path, or the reason why it has none.
 #[derive(Clone, Copy)]
 #[repr(transparent)]
-pub struct Place(pub u64);
+pub struct PathState(pub u64);
 
-impl Place {
+impl PathState {
     /// A pipe, a memfd or the like. It has no state, but carries the flags of one.
     pub const ANONYMOUS: Self = Self(
         Self::lost(Reason::Anonymous).0

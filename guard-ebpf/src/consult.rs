@@ -1,0 +1,92 @@
+//! Reads from the table which layers object to a request.
+
+use guard_common::report::Reason;
+use guard_common::table::{State, Table, record};
+use guard_common::verdict::{FLOOR, Op, Right, Ruling};
+
+use crate::decide::enforcing;
+use crate::kernel::global;
+use crate::maps::BoundTable;
+use crate::path_state::PathState;
+use crate::request::{AccessRequest, options, right};
+use crate::scope::ScopeRef;
+
+impl AccessRequest {
+    /// Takes from the table the ruling for `rights` on `path_state`.
+    #[inline(always)]
+    pub fn consult(&mut self, path_state: PathState, rights: u32) -> &mut Self {
+        self.path_state = path_state;
+        self.rights = rights;
+        consult(self);
+        self
+    }
+
+    #[inline(always)]
+    fn read_ruling(&mut self, state: State) -> Option<Reason> {
+        let table = BoundTable::of(self.binding)?;
+        let flags = table.field(state, record::FLAGS)?;
+        if flags & record::UNKNOWN_FILESYSTEM != 0 {
+            return Some(Reason::UnknownFilesystem);
+        }
+        let first = self.op;
+        self.ruling = Ruling::from_cell(table.field(state, self.first_right() as u32)?);
+        // A second right is wanted only with `write`: `read` by an open, `delete` by a rename.
+        if first == Op::Write as u8 && self.rights != right(Right::Write) {
+            let (second, op) = if self.rights & right(Right::Read) != 0 {
+                (Right::Read, Op::Read)
+            } else {
+                (Right::Delete, Op::Delete)
+            };
+            let other = Ruling::from_cell(table.field(state, second as u32)?);
+            let enforcing = enforcing(ScopeRef::at(self.slot)?, self.binding);
+            if other.verdict(enforcing).0 < self.ruling.verdict(enforcing).0 {
+                self.ruling = other;
+                self.op = op as u8;
+            }
+        }
+        if first == Op::Connect as u8 && flags & record::QUIET != 0 {
+            self.options |= options::QUIET;
+        }
+        self.grant = table.field(state, record::GRANT)? as u32;
+        Some(Reason::Policy)
+    }
+
+    #[inline(always)]
+    fn first_right(&self) -> Right {
+        let wants = |wanted| self.rights & right(wanted) != 0;
+        if wants(Right::Write) {
+            Right::Write
+        } else if wants(Right::Read) {
+            Right::Read
+        } else if wants(Right::Delete) {
+            Right::Delete
+        } else if wants(Right::Exec) {
+            Right::Exec
+        } else if wants(Right::Connect) {
+            Right::Connect
+        } else {
+            Right::Map
+        }
+    }
+}
+
+global! {
+    guard_consult as fn consult(request: &mut AccessRequest) -> u32, or 0, {
+        request.op = match request.first_right() {
+            Right::Map => Op::Exec as u8,
+            other => other as u8,
+        };
+        request.reason = match request.path_state.state() {
+            Some(state) => request.read_ruling(state).unwrap_or(Reason::Internal) as u8,
+            None => request.path_state.reason(),
+        };
+        if request.reason != Reason::Policy as u8 {
+            request.ruling = Ruling::FLOOR;
+            request.grant = 0;
+        } else if request.ruling.deny & FLOOR != 0 {
+            request.detail = request.op.into();
+            request.op = Op::Floor as u8;
+        }
+        0
+    }
+}

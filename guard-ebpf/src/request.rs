@@ -1,0 +1,116 @@
+//! An operation that a hook can't allow from its path state's flags alone.
+
+use guard_common::maps::Binding;
+use guard_common::report::{Reason, flag};
+use guard_common::table::State;
+use guard_common::verdict::{Op, Right, Ruling};
+
+use crate::kernel::Dentry;
+use crate::path_state::PathState;
+use crate::scope::ScopeRef;
+
+/// A hook's result: 0, or a negative errno.
+#[derive(Clone, Copy, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Outcome(pub i64);
+
+impl Outcome {
+    pub const ALLOW: Self = Self(0);
+    pub const EPERM: Self = Self(-1);
+    pub const EACCES: Self = Self(-13);
+    pub const EXDEV: Self = Self(-18);
+
+    #[inline(always)]
+    pub fn and_then(self, next: impl FnOnce() -> Self) -> Self {
+        if self == Self::ALLOW { next() } else { self }
+    }
+
+    /// The same verdict with another errno.
+    #[inline(always)]
+    pub fn as_error(self, error: Self) -> Self {
+        if self == Self::ALLOW { self } else { error }
+    }
+}
+
+/// Bits of [`AccessRequest::options`].
+pub mod options {
+    /// Refuse without an event: programs probe this in the course of ordinary work.
+    pub const QUIET: u16 = 1;
+    /// Another hook will judge the same call, so this one doesn't use up a once-only approval.
+    pub const FIRST_OF_TWO: u16 = 2;
+    /// Leave `ask` to `bprm_committed_creds`, which can hold the process.
+    pub const ASK_LATER: u16 = 4;
+    /// The file is being opened to be run, so a refusal is one of `exec`.
+    pub const FOR_EXEC: u16 = 8;
+}
+
+#[repr(C)]
+pub struct AccessRequest {
+    pub binding: Binding,
+    pub ruling: Ruling,
+    /// The target, if it is a file.
+    pub file: Dentry,
+    pub path_state: PathState,
+    /// The address of the report's text; for a command, of its `linux_binprm`.
+    pub text: u64,
+    pub detail: u32,
+    pub slot: u32,
+    /// The clear flags of the rights wanted on `path_state`.
+    pub rights: u32,
+    /// The target's number among the approved ones, or 0.
+    pub grant: u32,
+    pub flags: u16,
+    pub options: u16,
+    pub text_length: u8,
+    pub op: u8,
+    pub reason: u8,
+    /// The verdict, once decided.
+    pub verdict: u8,
+}
+
+/// The clear flag of `right`, as [`AccessRequest::rights`] takes it.
+pub const fn right(right: Right) -> u32 {
+    State::clear_flag(right)
+}
+
+impl AccessRequest {
+    /// A request that the floor denies, until more is known.
+    #[inline(always)]
+    pub fn new(scope: ScopeRef, binding: Binding, op: Op, reason: Reason) -> Self {
+        Self {
+            binding,
+            ruling: Ruling::FLOOR,
+            file: Dentry::NONE,
+            path_state: PathState::lost(reason),
+            text: 0,
+            detail: 0,
+            slot: scope.slot,
+            rights: 0,
+            grant: 0,
+            flags: 0,
+            options: 0,
+            text_length: 0,
+            op: op as u8,
+            reason: reason as u8,
+            verdict: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub fn floor(scope: ScopeRef, reason: Reason, detail: u32) -> Self {
+        Self { detail, ..Self::new(scope, scope.binding(), Op::Floor, reason) }
+    }
+
+    #[inline(always)]
+    pub fn on_file(mut self, file: Dentry, directory: bool) -> Self {
+        self.file = file;
+        self.flags = if directory { flag::DIRECTORY } else { 0 };
+        self
+    }
+
+    #[inline(always)]
+    pub fn quiet_if(mut self, quiet: bool) -> Self {
+        self.options |= if quiet { options::QUIET } else { 0 };
+        self
+    }
+}

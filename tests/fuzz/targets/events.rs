@@ -1,0 +1,22 @@
+//! A file of events, which holds agents' text and which a user gives to `learn`.
+#![no_main]
+
+use guard_controller::library::typical_context;
+use guard_policy::learn::{History, compare};
+use guard_protocol::events::Event;
+
+libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
+    if let Ok(event) = serde_json::from_slice::<Event>(bytes) {
+        assert!(!event.describe().contains(char::is_control));
+    }
+    let mut history = History::default();
+    if history.add("fuzz", bytes, None).is_ok() {
+        let text =
+            "version = 1\nallow = { read = ['~/**'], connect = ['*.test:1'], command = ['a *'] }";
+        let _ = compare(
+            &guard_policy::load_text("p", text, "/none".as_ref()).unwrap(),
+            &history,
+            &typical_context(),
+        );
+    }
+});
