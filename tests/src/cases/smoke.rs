@@ -11,7 +11,7 @@ const WORK: &str = r#"git init -q
     git add main.c
     git -c user.name=Dev -c user.email=dev@example.com commit -qm first
     git log --format='git %s'
-    python3 -c 'print("python", 6 * 7)'"#;
+    python3 -Bc 'print("python", 6 * 7)'"#;
 
 fn real_work_runs_and_each_main_hook_denies() {
     Daemon::shared();

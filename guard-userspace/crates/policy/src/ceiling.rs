@@ -3,46 +3,12 @@
 //! The caller chooses `${workspace}`. If a ceiling grants through it, as the preset `workspace`
 //! does, the caller could otherwise have it grant anything.
 
-use std::path::Path;
-
 use super::context::Context;
-use super::document::Text;
+use super::document::{Text, Unit};
 use super::error::Error;
-use super::load::{Parsed, Unit};
-use super::pattern::{Matcher, Variables, names_of};
-use super::rules::{Key, Tier};
-
-/// Whether a file's `workspaces` take in `directory`. With `below`, what lies in a match counts too.
-fn covers(
-    unit: &Unit,
-    list: &[Text],
-    home: &Path,
-    directory: &Path,
-    below: bool,
-) -> Result<bool, Error> {
-    let context = Context { home: home.to_owned(), ..Context::default() };
-    let (mut listed, mut excepted) = (false, false);
-    for text in list {
-        let exception = text.value.strip_prefix('!');
-        let any = match text.value.contains("${") {
-            true => Err(Error::new("`workspaces` takes no variable but `~`")),
-            false => {
-                Matcher::parse(Key::Read, exception.unwrap_or(&text.value), Variables::Of(&context))
-            }
-        };
-        let any = any.map_err(|error| error.at(unit.source.place(&text.span)))?;
-        let exactly = !below && exception.is_none();
-        let matches = |matcher: &Matcher| matches!(matcher, Matcher::Path(glob) if glob.matches(&names_of(directory), true, exactly));
-        *if exception.is_some() { &mut excepted } else { &mut listed } |= any.iter().any(matches);
-    }
-    Ok(listed && !excepted)
-}
-
-/// Checks the syntax of a file's `workspaces`.
-pub(super) fn check_workspaces(unit: &Unit) -> Result<(), Error> {
-    let (list, anywhere) = (unit.document.workspaces.as_deref(), Path::new("/home"));
-    covers(unit, list.unwrap_or_default(), anywhere, anywhere, false).map(drop)
-}
+use super::expand::covers;
+use super::load::Parsed;
+use super::rules::Tier;
 
 impl Parsed {
     fn workspace_lists(&self) -> impl Iterator<Item = (&Unit, &[Text])> {

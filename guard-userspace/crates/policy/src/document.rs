@@ -39,6 +39,13 @@ pub(super) struct Document {
     pub subagents: Vec<(String, Text)>,
 }
 
+/// One policy file.
+#[derive(Debug, Serialize, Deserialize)]
+pub(super) struct Unit {
+    pub source: Source,
+    pub document: Document,
+}
+
 impl Document {
     pub fn parse(source: &Source) -> Result<Self, Error> {
         let table = DeTable::parse(&source.text).map_err(|error| {

@@ -9,6 +9,7 @@
 //! [`Resolved::decide`] gives the same verdicts as the table by plain matching, and names the rule.
 #![forbid(unsafe_code)]
 
+mod allowance;
 mod ceiling;
 mod compile;
 mod context;
@@ -17,7 +18,9 @@ mod decide;
 mod digest;
 mod document;
 mod error;
+mod expand;
 mod filesystem;
+mod keys;
 pub mod learn;
 pub mod limits;
 mod listing;

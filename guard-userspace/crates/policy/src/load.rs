@@ -9,13 +9,13 @@ use guard_common::limits::MAX_SUBAGENT_DEPTH;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::ceiling::check_workspaces;
-use super::document::{Document, Settings, Text};
+use super::allowance::Allowance;
+use super::document::{Document, Settings, Text, Unit};
 use super::error::Error;
+use super::expand::{check_workspaces, expand};
 use super::limits::{MAX_FILES, MAX_NAME_BYTES};
 use super::pattern::Variables;
 use super::presets::{preset_names, preset_text};
-use super::resolve::{Allowance, expand};
 use super::source::Source;
 
 /// A policy with all that it extends, free of syntax errors, and the same for every user.
@@ -28,12 +28,6 @@ pub struct Parsed {
     /// Each file once, after those that it extends.
     pub(super) units: Vec<Arc<Unit>>,
     pub(super) subagents: BTreeMap<String, Parsed>,
-}
-
-#[derive(Debug, Serialize, Deserialize)]
-pub(super) struct Unit {
-    pub source: Source,
-    pub document: Document,
 }
 
 impl Parsed {

@@ -1,90 +1,21 @@
 //! From a parsed policy to a resolved one: variables, braces and symlinks.
 
 use std::collections::{BTreeMap, HashMap};
-use std::mem::discriminant;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use guard_common::verdict::{Op, Verdict};
 
+use super::allowance::Allowance;
 use super::context::Context;
 use super::digest::{Json, Memo};
 use super::error::Error;
-use super::limits::{MAX_EXPANDED_BYTES, MAX_PATTERNS};
-use super::load::{Parsed, Unit};
+use super::expand::expand;
+use super::load::Parsed;
 use super::pattern::{Matcher, Variables};
-use super::rules::{List, Resolved, Rule, Tier};
+use super::rules::{Resolved, Rule, Tier};
 use super::symlinks::Symlinks;
 use super::target::Target;
-
-/// Counts a policy's patterns against the limits.
-#[derive(Default)]
-pub(super) struct Allowance {
-    patterns: usize,
-    bytes: usize,
-}
-
-impl Allowance {
-    pub fn spend(&mut self, matchers: &[Matcher]) -> Result<(), Error> {
-        self.patterns += matchers.len().max(1);
-        self.bytes += matchers.iter().map(Matcher::size).sum::<usize>();
-        if self.patterns > MAX_PATTERNS || self.bytes > MAX_EXPANDED_BYTES {
-            let megabytes = MAX_EXPANDED_BYTES >> 20;
-            return Err(Error::new(format!(
-                "the policy is too large: the limit is {MAX_PATTERNS} patterns, {megabytes} MiB in all"
-            )));
-        }
-        Ok(())
-    }
-}
-
-/// The lists of one file, with variables and braces expanded.
-pub(super) fn expand(
-    unit: &Unit,
-    variables: Variables<'_>,
-    allowance: &mut Allowance,
-) -> Result<Vec<List>, Error> {
-    let Unit { source, document } = unit;
-    let mut lists = Vec::new();
-    for &(tier, key, ref texts) in &document.lists {
-        let file = source.label.clone();
-        let mut list = List { tier, key, file, rules: Vec::new(), exceptions: Vec::new() };
-        let mut exception_spans = Vec::new();
-        for text in texts {
-            let exception = text.value.strip_prefix('!');
-            let any = Matcher::parse(key, exception.unwrap_or(&text.value), variables)
-                .and_then(|any| allowance.spend(&any).map(|()| any))
-                .map_err(|error| error.at(source.place(&text.span)))?;
-            if any.contains(&Matcher::Own) && (tier != Tier::Allow || exception.is_some()) {
-                let error = Error::new("`self` can only be allowed")
-                    .help("name the ports or sockets instead, as in \"localhost:8080\"");
-                return Err(error.at(source.place(&text.span)));
-            }
-            let line = source.line(text.span.start);
-            let rule = Arc::new(Rule { pattern: text.value.clone(), line, any, unfollowed: None });
-            if exception.is_some() {
-                list.exceptions.push(rule);
-                exception_spans.push(&text.span);
-            } else {
-                list.rules.push(rule);
-            }
-        }
-        // Only with placeholders does every variable have a value.
-        if let (Variables::Placeholders, Some(index)) = (variables, idle_exception(&list)) {
-            let error = Error::new("this exception has no rule to take anything out of")
-                .help("`!` acts on rules of its kind in the same list and file; or use [deny]");
-            return Err(error.at(source.place(exception_spans[index])));
-        }
-        lists.push(list);
-    }
-    Ok(lists)
-}
-
-fn idle_exception(list: &List) -> Option<usize> {
-    let kinds: std::collections::HashSet<_> = list.matchers().map(discriminant).collect();
-    let acts = |rule: &Rule| rule.any.iter().any(|matcher| kinds.contains(&discriminant(matcher)));
-    list.exceptions.iter().position(|rule| !acts(rule))
-}
 
 impl Parsed {
     /// Fills in the variables and resolves symlinks. It needs only lstat(2) and readlink(2).

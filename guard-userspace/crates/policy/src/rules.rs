@@ -6,14 +6,14 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
-use guard_common::verdict::{Op, Verdict};
 use serde::{Deserialize, Serialize, Serializer};
 
+use super::allowance::Allowance;
 use super::digest::{Json, Memo, digest};
 use super::error::Error;
+pub use super::keys::{Key, Tier};
 use super::limits::{MAX_FILES, MAX_NAME_BYTES, MAX_PATTERN_BYTES};
 use super::pattern::Matcher;
-use super::resolve::Allowance;
 use crate::text::printable;
 
 /// The rule behind a verdict.
@@ -24,69 +24,6 @@ pub struct RuleRef {
     pub pattern: String,
     pub file: String,
     pub line: u32,
-}
-
-/// A table of rules, or a default. The order is that of strictness.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Tier {
-    Allow,
-    Ask,
-    Deny,
-}
-
-impl Tier {
-    pub const ALL: [Self; 3] = [Self::Allow, Self::Ask, Self::Deny];
-
-    pub const fn verdict(self) -> Verdict {
-        match self {
-            Self::Allow => Verdict::Allow,
-            Self::Ask => Verdict::Ask,
-            Self::Deny => Verdict::Deny,
-        }
-    }
-
-    pub const fn name(self) -> &'static str {
-        self.verdict().name()
-    }
-}
-
-/// What a list of rules is about.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Key {
-    Read,
-    Write,
-    Delete,
-    Exec,
-    Connect,
-    Command,
-}
-
-impl Key {
-    pub const ALL: [Self; 6] =
-        [Self::Read, Self::Write, Self::Delete, Self::Exec, Self::Connect, Self::Command];
-    pub const WITH_DEFAULT: [Self; 5] =
-        [Self::Read, Self::Write, Self::Delete, Self::Exec, Self::Connect];
-
-    pub const fn op(self) -> Op {
-        match self {
-            Self::Read => Op::Read,
-            Self::Write => Op::Write,
-            Self::Delete => Op::Delete,
-            Self::Exec => Op::Exec,
-            Self::Connect => Op::Connect,
-            Self::Command => Op::Command,
-        }
-    }
-
-    pub const fn name(self) -> &'static str {
-        self.op().name()
-    }
-
-    pub fn from_name(name: &str) -> Option<Self> {
-        Self::ALL.into_iter().find(|key| key.name() == name)
-    }
 }
 
 /// A policy for one user and workspace. It may come from an untrusted client: see

@@ -8,6 +8,7 @@ use crate::support::daemon::PINS;
 
 cases!(
     admissions_outlive_the_daemon_and_the_next_one_can_withdraw_them,
+    a_killed_resolver_comes_back_with_the_same_rules,
     a_reload_withdraws_a_name_but_cuts_no_connection,
     the_kernel_ends_an_admission_by_itself,
     an_override_lets_other_names_resolve,
@@ -54,6 +55,22 @@ fn admissions_outlive_the_daemon_and_the_next_one_can_withdraw_them() {
     assert_ne!(dns_port(), port);
     probe.succeeds(&net.connect(APP));
     assert_eq!(resolve(&mut probe, "six.example.test"), SIX);
+}
+
+fn a_killed_resolver_comes_back_with_the_same_rules() {
+    let (net, _scratch, agent) = setup(ALLOW_EXAMPLE);
+    let mut probe = agent.probe();
+    assert_eq!(resolve(&mut probe, "app.example.test"), APP);
+    let dead = sh("pgrep -x guard-resolver").parse().unwrap();
+    signal(dead, Signal::KILL);
+    wait_until("the resolver to die", || !daemon::is_alive(dead));
+
+    probe.succeeds(&net.connect(APP));
+    probe.is_denied(&net.connect(SIX));
+    assert_eq!(resolve(&mut probe, "six.example.test"), SIX);
+    probe.succeeds(&net.connect(SIX));
+    assert_eq!(resolve(&mut probe, "evil.test"), "");
+    assert!(!net.was_asked("evil"));
 }
 
 fn a_reload_withdraws_a_name_but_cuts_no_connection() {

@@ -126,7 +126,8 @@ impl Approvals {
                 &time,
             ) {
                 Err(Errno::CANCELED) => drop(self.raise_version()),
-                set => drop(set?),
+                Err(error) => return Err(error.into()),
+                Ok(_) => {}
             }
             tokio::select! {
                 _ = fired.changed() => {}

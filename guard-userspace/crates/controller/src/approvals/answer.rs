@@ -8,6 +8,7 @@ use guard_protocol::approvals::{Answer, Outcome, Summary};
 use super::limits::{APPLY_WAIT, APPROVALS_PER_USER, MAX_DURATION, ONCE_LIFE};
 use super::listing::summarise;
 use super::store::Approval;
+use super::subject::may_manage;
 use super::{Approvals, Disk, Owner, State, Subject, lock, timestamp};
 use guard_policy::text::printable;
 
@@ -17,10 +18,6 @@ pub(super) struct Person {
     pub uid: u32,
     /// For the log: `terminal:UID`, `web:UID` or `telegram:USER`.
     pub name: String,
-}
-
-pub(super) fn may_manage(uid: u32, owner: &Owner) -> bool {
-    uid == 0 || uid == owner.uid
 }
 
 /// What an answer changed.
@@ -43,7 +40,7 @@ impl Approvals {
     ) -> anyhow::Result<Outcome> {
         let (this, id) = (self.clone(), id.to_owned());
         // On its own thread, the change is completed even if the caller goes away.
-        let change = tokio::task::spawn_blocking(move || {
+        let change = self.0.answers.on_thread(person.uid, move || {
             let disk = lock(&this.0.disk);
             match answer {
                 Answer::Revoke => this.revoke(&disk, &person, &id),

@@ -4,10 +4,9 @@ use std::time::SystemTime;
 
 use guard_protocol::approvals::{Approved, Listing, Pending, Summary};
 
-use super::answer::may_manage;
 use super::queue::Request;
 use super::store::Approval;
-use super::subject::path_text;
+use super::subject::{may_manage, path_text};
 use super::{Approvals, Owner, Subject, timestamp};
 use guard_policy::text::printable;
 

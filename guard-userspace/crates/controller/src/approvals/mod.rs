@@ -63,7 +63,9 @@ struct Shared {
     state: Mutex<State>,
     /// Bound the threads of each user, whose filesystem may hang an inspection.
     inspectors: Turns,
+    /// A user has one thread for the page, and one that waits for the disk.
     viewers: Turns,
+    answers: Turns,
     keys: keys::Keys,
     /// Rises whenever a listing would change.
     revision: watch::Sender<u64>,
@@ -118,6 +120,7 @@ impl Approvals {
             state: Mutex::default(),
             inspectors: Turns::new(limits::INSPECTORS_PER_USER),
             viewers: Turns::new(1),
+            answers: Turns::new(1),
             keys: keys::Keys::default(),
             revision: watch::Sender::new(0),
             version: watch::Sender::new(0),

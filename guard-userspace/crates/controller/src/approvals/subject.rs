@@ -91,3 +91,7 @@ impl Subject {
 pub(super) fn path_text(path: &Path) -> String {
     from_bytes(path.as_os_str().as_bytes())
 }
+
+pub(super) fn may_manage(uid: u32, owner: &Owner) -> bool {
+    uid == 0 || uid == owner.uid
+}

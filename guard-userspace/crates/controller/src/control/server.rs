@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{bail, ensure};
+use anyhow::{Context, bail, ensure};
 use guard_protocol::requests::{AgentRequest, Filter, Reply, Request};
 use serde::Serialize;
 use tokio::net::UnixListener;
@@ -13,6 +13,11 @@ use super::connection::{Connection, Fairness, encode};
 use crate::controller::{Caller, Handle};
 use crate::events::{Snapshot, Subscription};
 use crate::shares::Share;
+use crate::sync::{Turn, Turns};
+
+/// How many of one user's clients read the log at a time, and how long the next waits.
+const REPLAYS: usize = 8;
+const REPLAY_WAIT: Duration = Duration::from_secs(60);
 
 #[derive(Clone, Copy)]
 pub enum SocketKind {
@@ -23,6 +28,7 @@ pub enum SocketKind {
 pub struct Server {
     controller: Handle,
     fairness: Fairness,
+    replays: Turns,
 }
 
 fn done(answer: impl Serialize) -> anyhow::Result<Reply> {
@@ -43,7 +49,11 @@ async fn while_connected<T>(
 
 impl Server {
     pub fn new(controller: Handle) -> Arc<Self> {
-        Arc::new(Self { fairness: Fairness::new(controller.shared.shares.clone()), controller })
+        Arc::new(Self {
+            fairness: Fairness::new(controller.shared.shares.clone()),
+            replays: Turns::new(REPLAYS),
+            controller,
+        })
     }
 
     pub async fn listen(self: Arc<Self>, listener: UnixListener, kind: SocketKind) {
@@ -211,8 +221,12 @@ impl Server {
         filter: Filter,
         follow: bool,
     ) -> anyhow::Result<()> {
+        let turn = tokio::time::timeout(REPLAY_WAIT, self.replays.take(caller.uid)).await.ok();
+        let turn = turn.with_context(|| {
+            format!("{REPLAYS} other commands of this user are still reading the log")
+        })?;
         let (log, mut events) = self.controller.follow_log(caller.uid, filter.clone()).await?;
-        let mut past = replay(log, caller.uid, filter);
+        let mut past = replay(log, caller.uid, filter, turn);
         while let Some(reply) = past.recv().await {
             connection.send(&reply).await?;
         }
@@ -224,10 +238,11 @@ impl Server {
 }
 
 /// The logged events that `uid` may see, read on a thread of their own.
-fn replay(log: Snapshot, uid: u32, filter: Filter) -> mpsc::Receiver<Reply> {
+fn replay(log: Snapshot, uid: u32, filter: Filter, turn: Turn) -> mpsc::Receiver<Reply> {
     let (sender, receiver) = mpsc::channel(64);
     let notice = sender.clone();
     let read = move || {
+        let _turn = turn;
         for entry in log.events() {
             let reply = match entry {
                 Some(event) if (uid == 0 || event.uid == uid) && filter.matches(&event) => {

@@ -29,8 +29,15 @@ use guard_protocol::dns_limits as limits;
 
 pub use self::admissions::Admissions;
 pub use self::rules::{Approval, Blame, Objection};
-pub use self::scopes::{Host, Names, ScopeId};
+pub use self::scopes::{Host, Names};
 use crate::sync::lock;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ScopeId {
+    pub serial: u32,
+    /// The serial of the agent that it is, or is below.
+    pub agent: u32,
+}
 
 /// A time on the kernel's boot clock, in nanoseconds.
 pub type BootTime = u64;

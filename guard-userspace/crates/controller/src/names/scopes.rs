@@ -21,7 +21,7 @@ use super::limits::UPKEEP;
 use super::rules::{Approval, Blame, Objection, Rules};
 use super::search::Searches;
 use super::sockets::{Sockets, assign};
-use super::{lock, now};
+use super::{ScopeId, lock, now};
 
 /// What one scope's DNS needs from the controller. It is called with no lock held.
 pub trait Host: Send + Sync {
@@ -36,13 +36,6 @@ pub trait Host: Send + Sync {
 
     /// Tells that a once-approval has been used.
     fn consume(&self, approval: &str);
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ScopeId {
-    pub serial: u32,
-    /// The serial of the agent that it is, or is below.
-    pub agent: u32,
 }
 
 #[derive(Clone)]

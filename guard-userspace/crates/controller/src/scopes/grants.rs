@@ -92,15 +92,25 @@ impl Grants {
         map: &mut GrantMap,
         approvals: &Approvals,
     ) -> anyhow::Result<bool> {
+        let (marks, mut used) = (&self.marks, Vec::new());
         self.installed.retain(|id, key| {
+            let target =
+                active.iter().find(|it| it.id == *id).and_then(|it| target_of(&it.subject));
+            let stays = target.is_some_and(|(_, target)| marks.number(&target) == Some(key.number));
+            let was_there = if stays {
+                map.get(&Plain(*key), 0).is_ok()
+            } else {
+                map.remove(&Plain(*key)).is_ok()
+            };
             // A missing entry is a once-only approval that was used, even if its report was lost.
-            if map.get(&Plain(*key), 0).is_err() {
+            if !was_there {
                 approvals.consume(id);
+                used.push(id.clone());
             }
-            active.iter().any(|approval| approval.id == *id) || (map.remove(&Plain(*key)), false).1
+            stays
         });
         let mut complete = true;
-        for approval in active {
+        for approval in active.iter().filter(|it| !(it.once && used.contains(&it.id))) {
             let Some((op, target)) = target_of(&approval.subject) else { continue };
             let Some(number) = self.marks.number(&target) else {
                 complete = false;

@@ -1,13 +1,14 @@
 //! Installs and removes a harness's shims.
 
 use std::fs::{self, Permissions};
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
 use serde_json::Value;
 
+use super::files::{quote, replace};
 use super::settings::Settings;
 use super::{Harness, SHIMS};
 use crate::Error;
@@ -44,11 +45,6 @@ fn shims(harness: Harness, directory: &Path) -> PathBuf {
         Harness::Openclaw => directory.join("extensions").join(SHIMS),
         _ => directory.join(SHIMS),
     }
-}
-
-pub(super) fn quote(path: &Path) -> Result<String, Error> {
-    let quoted = path.to_str().and_then(|text| shlex::try_quote(text).ok());
-    quoted.map(String::from).ok_or_else(|| Error::invalid(path, "the path isn't UTF-8"))
 }
 
 /// Installs hooks that run `program`, this binary. Doing it again changes nothing.
@@ -102,15 +98,4 @@ fn openclaw(directory: &Path, arguments: &[&str]) -> Result<(), Error> {
         Err(error) => error.to_string(),
     };
     Err(Error::invalid(directory, format!("`openclaw {}` failed: {problem}", arguments.join(" "))))
-}
-
-/// Never leaves half a file, and writes through a symlink, as dotfile managers need.
-pub(super) fn replace(path: &Path, content: &str, permissions: Permissions) -> io::Result<()> {
-    let path = path.canonicalize().unwrap_or_else(|_| path.to_owned());
-    let mut file = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(&path))?;
-    file.write_all(content.as_bytes())?;
-    file.as_file().set_permissions(permissions)?;
-    file.as_file().sync_all()?;
-    file.persist(&path)?;
-    Ok(())
 }

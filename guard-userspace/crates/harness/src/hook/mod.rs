@@ -11,7 +11,9 @@
 //! | OpenClaw | a variable from the plugin | `SHELL` |
 
 mod feedback;
+mod files;
 mod install;
+mod label;
 mod notes;
 mod protocol;
 mod settings;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::subagent::label;
+use super::label::label;
 
 /// No hook says reliably that a session has ended.
 const KEEP: Duration = Duration::from_secs(7 * 24 * 3600);

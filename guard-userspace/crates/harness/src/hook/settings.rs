@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde_json::{Map, Value, json};
 
 use super::Harness;
-use super::install::{quote, replace};
+use super::files::{quote, replace};
 use crate::{Error, document};
 
 const PREFIX: &str = "CLAUDE_CODE_SHELL_PREFIX";

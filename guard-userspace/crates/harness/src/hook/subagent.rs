@@ -8,36 +8,17 @@ use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 
-use sha2::{Digest, Sha256};
-
 use super::Harness;
+use super::label::{is_label_char, label};
 use super::notes::NoteFile;
 
 /// Starts the comment that is added to a Claude Code command. The shell prefix looks for it.
 const MARK: &str = "\n# agent-guard-subagent ";
-const MAX_LABEL: usize = 64;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Subagent {
     pub id: String,
     pub kind: Option<String>,
-}
-
-fn is_label_char(c: char) -> bool {
-    c.is_ascii_alphanumeric() || matches!(c, '.' | '_' | '-')
-}
-
-/// `text` as an id or type: safe in a shell comment and as a file name.
-pub fn label(text: &str) -> String {
-    let mut label: String = text.chars().map(|c| if is_label_char(c) { c } else { '_' }).collect();
-    if !label.starts_with(|c: char| c.is_ascii_alphanumeric()) {
-        label.insert(0, 'x');
-    }
-    if label.len() > MAX_LABEL {
-        label.truncate(MAX_LABEL - 16);
-        label += &hex::encode(&Sha256::digest(text)[..8]);
-    }
-    label
 }
 
 impl Subagent {
@@ -116,6 +97,7 @@ pub fn exec(harness: Harness, directory: &Path, mut argv: Vec<OsString>) -> io::
 
 #[cfg(test)]
 mod tests {
+    use super::super::label::MAX_LABEL;
     use super::*;
 
     #[test]

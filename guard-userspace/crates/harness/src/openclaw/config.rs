@@ -6,8 +6,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::tools::ToolLists;
-use super::{Scope, include};
+use super::include;
 use crate::{Error, document};
 
 #[derive(Debug, Default, Deserialize)]
@@ -40,15 +39,15 @@ pub(super) struct Agents {
     pub defaults: Agent,
     entries: Option<BTreeMap<String, Agent>>,
     /// The older form. After loading, it holds the agents of either form.
-    list: Vec<Agent>,
-    ownership: Option<String>,
+    pub list: Vec<Agent>,
+    pub ownership: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(default)]
 pub(super) struct Agent {
     pub id: String,
-    default: bool,
+    pub default: bool,
     pub workspace: Option<String>,
     pub sandbox: Sandbox,
     pub tools: Tools,
@@ -173,6 +172,14 @@ impl Exec {
     }
 }
 
+#[derive(Debug, Default, PartialEq, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub(super) struct ToolLists {
+    pub allow: Option<Vec<String>>,
+    pub also_allow: Option<Vec<String>>,
+    pub deny: Option<Vec<String>>,
+}
+
 impl Config {
     pub fn load(path: &Path) -> Result<Self, Error> {
         let (document, files) = include::load(path)?;
@@ -188,32 +195,5 @@ impl Config {
             return Err(Error::invalid(path, "an agent has no id"));
         }
         Ok(config)
-    }
-
-    /// The settings of an agent that has none of its own.
-    pub fn global(&self) -> Scope<'_> {
-        Scope { config: self, agent: None }
-    }
-
-    pub fn agents(&self) -> impl Iterator<Item = Scope<'_>> {
-        self.agents.list.iter().map(|agent| Scope { config: self, agent: Some(agent) })
-    }
-
-    /// A configuration that lists no agents has one, `main`.
-    pub fn agent(&self, id: &str) -> Option<Scope<'_>> {
-        let implicit = self.agents.list.is_empty() && id == "main";
-        let listed = self.agents().find(|scope| scope.id().eq_ignore_ascii_case(id));
-        listed.or(implicit.then(|| self.global()))
-    }
-
-    /// The only agent, or the only one marked `default`.
-    pub fn default_agent(&self) -> Option<Scope<'_>> {
-        let explicit = self.agents.ownership.as_deref() == Some("explicit");
-        let marked: Vec<_> = self.agents.list.iter().filter(|a| a.default && !explicit).collect();
-        match (&self.agents.list[..], &marked[..]) {
-            ([], _) => Some(self.global()),
-            ([agent], _) | (_, &[agent]) => Some(Scope { config: self, agent: Some(agent) }),
-            _ => None,
-        }
     }
 }

@@ -1,7 +1,7 @@
 //! The settings that apply to one agent.
 
+use super::config::ToolLists;
 use super::config::{Agent, Sandbox, Tools};
-use super::tools::ToolLists;
 use super::{Ask, Config, ExecHost, SandboxMode, Security, WorkspaceAccess};
 
 /// One agent's view of the configuration: its own settings over the global ones.
@@ -9,6 +9,35 @@ use super::{Ask, Config, ExecHost, SandboxMode, Security, WorkspaceAccess};
 pub struct Scope<'a> {
     pub(super) config: &'a Config,
     pub(super) agent: Option<&'a Agent>,
+}
+
+impl Config {
+    /// The settings of an agent that has none of its own.
+    pub fn global(&self) -> Scope<'_> {
+        Scope { config: self, agent: None }
+    }
+
+    pub fn agents(&self) -> impl Iterator<Item = Scope<'_>> {
+        self.agents.list.iter().map(|agent| Scope { config: self, agent: Some(agent) })
+    }
+
+    /// A configuration that lists no agents has one, `main`.
+    pub fn agent(&self, id: &str) -> Option<Scope<'_>> {
+        let implicit = self.agents.list.is_empty() && id == "main";
+        let listed = self.agents().find(|scope| scope.id().eq_ignore_ascii_case(id));
+        listed.or(implicit.then(|| self.global()))
+    }
+
+    /// The only agent, or the only one marked `default`.
+    pub fn default_agent(&self) -> Option<Scope<'_>> {
+        let explicit = self.agents.ownership.as_deref() == Some("explicit");
+        let marked: Vec<_> = self.agents.list.iter().filter(|a| a.default && !explicit).collect();
+        match (&self.agents.list[..], &marked[..]) {
+            ([], _) => Some(self.global()),
+            ([agent], _) | (_, &[agent]) => Some(Scope { config: self, agent: Some(agent) }),
+            _ => None,
+        }
+    }
 }
 
 impl<'a> Scope<'a> {

@@ -1,9 +1,7 @@
 //! Which tools an OpenClaw session has. A tool must pass every layer.
 
-use serde::Deserialize;
-
 use super::Scope;
-use super::config::{Profile, Tools};
+use super::config::{Profile, ToolLists, Tools};
 
 /// The tools that change files.
 pub const WRITE_TOOLS: [&str; 3] = ["write", "edit", "apply_patch"];
@@ -20,14 +18,6 @@ fn groups(tool: &str) -> &'static [&'static str] {
 
 /// What a sandboxed session has unless `tools.sandbox.tools.allow` says otherwise.
 const SANDBOX_DEFAULT: [&str; 2] = ["group:fs", "group:runtime"];
-
-#[derive(Debug, Default, PartialEq, Deserialize)]
-#[serde(default, rename_all = "camelCase")]
-pub(super) struct ToolLists {
-    allow: Option<Vec<String>>,
-    also_allow: Option<Vec<String>>,
-    deny: Option<Vec<String>>,
-}
 
 /// The circumstances that add layers.
 #[derive(Clone, Copy, Debug, Default)]

@@ -38,7 +38,9 @@ pub fn compile(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, Er
         // A filesystem that may ignore case adds a second copy of every `**/` rule. One that the
         // policy denies whole, such as /boot/efi or another user's FUSE mount, must not tip it over
         // the limit. Left out, it is denied by the floor.
-        let is_needed = |it: &&Filesystem| Spelling::of(Some(it)) == Spelling::Exact || !stack.denies_all_of(it);
+        let is_needed = |it: &&Filesystem| {
+            Spelling::of(Some(it)) == Spelling::Exact || !stack.denies_all_of(it)
+        };
         let needed: Vec<_> = filesystems.iter().filter(is_needed).cloned().collect();
         if needed.len() < filesystems.len() { build(stack, &needed) } else { Err(TooLarge) }
     });

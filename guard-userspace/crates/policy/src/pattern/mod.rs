@@ -22,8 +22,8 @@ pub use words::escape_word;
 
 use super::context::Context;
 use super::error::Error;
+use super::keys::{Key, Tier};
 use super::limits::MAX_PATTERN_BYTES;
-use super::rules::{Key, Tier};
 
 /// Each directory above the workspace. It is a whole pattern, since nothing else makes sense of it.
 const WORKSPACE_PARENTS: &str = "${workspace_parents}/.";

@@ -39,8 +39,8 @@ fn an_approval_is_for_one_user_agent_and_workspace() {
     let fixture = Fixture::new();
     let id = fixture.ask_to_read(ALICE, "/a");
     assert!(fixture.answer(ALICE, &id, Answer::Allow).unwrap().applied);
-    let standing = fixture.approvals.active(&owner(ALICE));
-    assert_eq!((&standing[0].subject, standing[0].expires), (&read("/a"), None));
+    let active = fixture.approvals.active(&owner(ALICE));
+    assert_eq!((&active[0].subject, active[0].expires), (&read("/a"), None));
     for other in [
         owner(BOB),
         Owner { agent: "other".into(), ..owner(ALICE) },
@@ -90,12 +90,12 @@ fn an_answer_returns_only_when_the_kernel_has_it() {
     let (dir, runtime) = (tempfile::tempdir().unwrap(), Runtime::new().unwrap());
     let approvals = Approvals::open(dir.path(), quiet_config()).unwrap();
     let id = approvals.request(owner(ALICE), None, read("/a")).unwrap();
-    for (answer, standing) in [(Answer::Allow, 1), (Answer::Revoke, 0)] {
+    for (answer, active) in [(Answer::Allow, 1), (Answer::Revoke, 0)] {
         let mut changes = approvals.changes();
         let (caller, call) = (approvals.clone(), Call::Answer { id: id.clone(), answer });
         let reply = runtime.spawn(async move { caller.handle(ALICE, call).await.unwrap() });
         runtime.block_on(changes.changed()).unwrap();
-        assert_eq!(approvals.active(&owner(ALICE)).len(), standing);
+        assert_eq!(approvals.active(&owner(ALICE)).len(), active);
         std::thread::sleep(Duration::from_millis(50));
         assert!(!reply.is_finished());
         approvals.applied(*changes.borrow());
@@ -112,8 +112,8 @@ fn a_once_approval_ends_when_it_is_used() {
     assert!(fixture.approvals.active(&owner(ALICE))[0].once);
     fixture.approvals.consume(&once);
     fixture.approvals.consume(&lasting);
-    let standing = fixture.approvals.active(&owner(ALICE));
-    assert_eq!(Vec::from_iter(standing.iter().map(|s| &s.id)), [&lasting]);
+    let active = fixture.approvals.active(&owner(ALICE));
+    assert_eq!(Vec::from_iter(active.iter().map(|s| &s.id)), [&lasting]);
     assert_ne!(fixture.ask_to_read(ALICE, "/a"), once);
 }
 

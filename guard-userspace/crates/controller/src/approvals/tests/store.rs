@@ -24,9 +24,9 @@ fn version_1_is_read_and_written_unchanged() {
     let fixture = desk_with(VERSION_1);
     assert_eq!(approved(&fixture), ["/usr/bin/git push origin main", r"/\xff", "example.test:443"]);
     let path = OsStr::from_bytes(b"/\xff").into();
-    let standing = fixture.approvals.active(&owner(ALICE));
-    assert_eq!(standing.len(), 1);
-    assert_eq!(standing[0].subject, Subject::File { op: Op::Write, path });
+    let active = fixture.approvals.active(&owner(ALICE));
+    assert_eq!(active.len(), 1);
+    assert_eq!(active[0].subject, Subject::File { op: Op::Write, path });
 
     let mut store = Store::new(fixture.dir.path()).unwrap();
     let loaded = store.load().unwrap();

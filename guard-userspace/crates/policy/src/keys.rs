@@ -1,0 +1,67 @@
+//! The tables and the keys of a policy file.
+
+use guard_common::verdict::{Op, Verdict};
+use serde::{Deserialize, Serialize};
+
+/// A table of rules, or a default. The order is that of strictness.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Tier {
+    Allow,
+    Ask,
+    Deny,
+}
+
+impl Tier {
+    pub const ALL: [Self; 3] = [Self::Allow, Self::Ask, Self::Deny];
+
+    pub const fn verdict(self) -> Verdict {
+        match self {
+            Self::Allow => Verdict::Allow,
+            Self::Ask => Verdict::Ask,
+            Self::Deny => Verdict::Deny,
+        }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.verdict().name()
+    }
+}
+
+/// What a list of rules is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Key {
+    Read,
+    Write,
+    Delete,
+    Exec,
+    Connect,
+    Command,
+}
+
+impl Key {
+    pub const ALL: [Self; 6] =
+        [Self::Read, Self::Write, Self::Delete, Self::Exec, Self::Connect, Self::Command];
+    pub const WITH_DEFAULT: [Self; 5] =
+        [Self::Read, Self::Write, Self::Delete, Self::Exec, Self::Connect];
+
+    pub const fn op(self) -> Op {
+        match self {
+            Self::Read => Op::Read,
+            Self::Write => Op::Write,
+            Self::Delete => Op::Delete,
+            Self::Exec => Op::Exec,
+            Self::Connect => Op::Connect,
+            Self::Command => Op::Command,
+        }
+    }
+
+    pub const fn name(self) -> &'static str {
+        self.op().name()
+    }
+
+    pub fn from_name(name: &str) -> Option<Self> {
+        Self::ALL.into_iter().find(|key| key.name() == name)
+    }
+}
