@@ -11,7 +11,7 @@
 //! | `scopes` | agents and subagents, their layers and their records on disk |
 //! | `tables`, `supervisor` | compiled policies in the kernel; the services' processes |
 //! | `workers`, `mounts`, `library`, `approvals`, `names`, `events` | one kind of state each |
-//! | `kernel`, `shares`, `coverage`, `helper`, `sync`, `readiness` | BPF, limits and plumbing |
+//! | `kernel`, `shares`, `pacing`, `coverage`, `helper`, `sync`, `readiness` | BPF, limits and plumbing |
 
 pub mod approvals;
 mod control;
@@ -28,6 +28,7 @@ pub mod library;
 mod mounts;
 pub mod names;
 pub mod offline;
+mod pacing;
 mod readiness;
 mod reports;
 mod scopes;

@@ -19,8 +19,10 @@ pub struct Filesystem {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Mount {
     /// The directory or file that is mounted, from the filesystem's own root.
+    #[serde(with = "crate::raw_paths::one")]
     pub root: PathBuf,
     /// Where it appears.
+    #[serde(with = "crate::raw_paths::one")]
     pub point: PathBuf,
 }
 

@@ -27,6 +27,7 @@ mod listing;
 mod load;
 mod pattern;
 mod presets;
+mod raw_paths;
 mod recent;
 mod resolve;
 mod rules;

@@ -32,15 +32,21 @@ pub struct Stack {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Floor {
     /// These and their contents can't be written or deleted, nor their ancestors moved.
+    #[serde(with = "crate::raw_paths::list")]
     pub unwritable: Vec<PathBuf>,
     /// These and their contents can't be used at all, nor their ancestors moved.
+    #[serde(with = "crate::raw_paths::list")]
     pub unreadable: Vec<PathBuf>,
+    #[serde(with = "crate::raw_paths::list")]
     pub closed_sockets: Vec<PathBuf>,
     /// Every layer allows a connection to these.
+    #[serde(with = "crate::raw_paths::list")]
     pub open_sockets: Vec<PathBuf>,
     /// A refused connection to these isn't reported.
+    #[serde(with = "crate::raw_paths::list")]
     pub quiet_sockets: Vec<PathBuf>,
     /// These files can be read and run whatever a layer's defaults, but not against its rules.
+    #[serde(with = "crate::raw_paths::list")]
     pub runnable: Vec<PathBuf>,
 }
 
@@ -55,7 +61,7 @@ pub struct Grant {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum GrantTarget {
     /// That exact file, directory or socket.
-    Path(PathBuf),
+    Path(#[serde(with = "crate::raw_paths::one")] PathBuf),
     Address(SocketAddr),
     Abstract(Vec<u8>),
 }

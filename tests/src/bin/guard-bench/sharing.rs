@@ -151,7 +151,7 @@ pub fn report(tree: &Tree) -> Result<()> {
     );
     // Each workspace gives another table, so each of these runs compiles.
     let compiling = format!(
-        "while mkdir $((n += 1)); do agent-guard run --workspace $n --policy {large} -- true & sleep 1; done"
+        "while mkdir $((n += 1)); do agent-guard run --workspace $n --policy {large} -- true || exit; done"
     );
     for (what, script, is_working) in [
         ("keeps a CPU busy, without the guard", "while :; do :; done".to_owned(), None),

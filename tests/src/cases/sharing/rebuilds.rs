@@ -4,6 +4,7 @@ use super::*;
 
 cases!(
     only_a_mount_that_changes_a_verdict_recompiles,
+    a_mount_point_may_have_any_name,
     reload_freezes_an_agent_that_it_cannot_rebuild_until_it_can,
     a_step_of_the_clock_ends_an_approval_in_the_kernel_too,
 );
@@ -36,6 +37,18 @@ fn only_a_mount_that_changes_a_verdict_recompiles() {
     guard(ROOT, &["status"]).ok();
     assert_eq!(compiled(), after);
     probe.is_denied(&Call::Read("/mnt/kept/file".into()));
+}
+
+/// Every table is compiled with every mount, and a user can name one.
+fn a_mount_point_may_have_any_name() {
+    Daemon::shared();
+    sh(
+        "point=/tmp/$'\\xff\\n'; mkdir -p \"$point\"; mount -t tmpfs tmpfs \"$point\"; echo text >\"$point/file\"",
+    );
+    let read =
+        Agent::new(&Scratch::new()).named_policy("workspace").sh("cat /tmp/$'\\xff\\n'/file");
+    sh("umount /tmp/$'\\xff\\n'");
+    read.ok().says("text");
 }
 
 fn is_frozen(agent: &Agent) -> bool {

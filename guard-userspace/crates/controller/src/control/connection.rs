@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
@@ -14,16 +15,20 @@ use guard_protocol::requests::{MAX_REQUEST_BYTES, Reply};
 use guard_sys::process::Process;
 
 use crate::controller::Caller;
+use crate::pacing::Pacer;
 use crate::shares::{Portion, Share, Shares};
 use crate::sync::{Turn, Turns, on_thread};
 
 /// A longer request is parsed on a thread, and counts against its user's share while it is served.
 const SHORT_REQUEST_BYTES: usize = 16 << 10;
+/// About what serving one request costs, threads included.
+const REQUEST_COST: Duration = Duration::from_micros(500);
 const REQUEST_TIME: Duration = Duration::from_secs(60);
 
 /// What keeps one user's requests from crowding out another's.
 pub struct Fairness {
     pub shares: Shares,
+    pacer: Arc<Pacer>,
     /// A user's long requests are read two at a time, which bounds their memory.
     long: Turns,
     /// The event loop starts on one request of each user in each of its rounds.
@@ -31,8 +36,8 @@ pub struct Fairness {
 }
 
 impl Fairness {
-    pub fn new(shares: Shares) -> Self {
-        Self { shares, long: Turns::new(2), rounds: Turns::new(1) }
+    pub fn new(shares: Shares, pacer: Arc<Pacer>) -> Self {
+        Self { shares, pacer, long: Turns::new(2), rounds: Turns::new(1) }
     }
 }
 
@@ -124,7 +129,11 @@ impl Connection {
         };
         let Some((line, turn)) = line? else { return Ok(None) };
         let round = fairness.rounds.take(uid).await;
-        tokio::task::yield_now().await;
+        fairness.pacer.note_call(uid);
+        match fairness.pacer.charge(uid, REQUEST_COST) {
+            Some(pause) => tokio::time::sleep(pause).await,
+            None => tokio::task::yield_now().await,
+        }
         drop(round);
         let portion = turn
             .as_ref()

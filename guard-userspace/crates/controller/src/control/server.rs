@@ -50,7 +50,10 @@ async fn while_connected<T>(
 impl Server {
     pub fn new(controller: Handle) -> Arc<Self> {
         Arc::new(Self {
-            fairness: Fairness::new(controller.shared.shares.clone()),
+            fairness: Fairness::new(
+                controller.shared.shares.clone(),
+                controller.shared.pacer.clone(),
+            ),
             replays: Turns::new(REPLAYS),
             controller,
         })

@@ -227,6 +227,7 @@ impl Handle {
 
     async fn tick(&self) {
         self.shared.resolvers.expire();
+        self.shared.pacer.expire();
         self.lock().events.expire();
         if let Err(error) = self.sweep_agents().await {
             tracing::error!("looking for agents that have ended: {error}");

@@ -32,6 +32,7 @@ use crate::events::{EventBus, Log};
 use crate::kernel::{Kernel, support};
 use crate::library::Library;
 use crate::mounts::Mounts;
+use crate::pacing::Pacer;
 use crate::scopes::{Scopes, records, stack};
 use crate::shares::Shares;
 use crate::supervisor::Supervisor;
@@ -56,6 +57,7 @@ pub struct Options {
 pub struct Shared {
     pub approvals: Approvals,
     pub shares: Shares,
+    pub pacer: Arc<Pacer>,
     /// Signalled when the controller should stop.
     pub stop: Notify,
     /// Signalled when its last agent has ended.
@@ -119,6 +121,7 @@ impl Handle {
         let events = EventBus::new(Log::sparing(config.log.clone(), config.shares.log_bytes));
         let shared = Arc::new(Shared {
             approvals,
+            pacer: Arc::default(),
             stop: Notify::new(),
             emptied: Notify::new(),
             readers: Turns::new(2),

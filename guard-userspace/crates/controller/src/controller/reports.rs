@@ -44,6 +44,8 @@ pub struct Reports {
     queue: Queue<Item>,
     folds: Folds,
     wake: Arc<Notify>,
+    /// The user of the last report that was taken from the ring.
+    last_sender: Option<u32>,
 }
 
 impl Controller {
@@ -90,6 +92,7 @@ impl Controller {
         }
         // The probe's reports have no scope, nor have those that race with a `detach`.
         let Some(((uid, agent), state)) = queue.zip(self.scopes.state(scope)) else { return };
+        self.reports.last_sender = Some(uid);
         if report.has(flag::GRANT_USED) {
             return self.note_grant_used(agent, report);
         }
@@ -106,6 +109,16 @@ impl Controller {
         let view = Some(&state.compiled_view).filter(knows).unwrap_or(&state.view).clone();
         let stack = self.scopes[scope].stack.clone();
         self.enqueue((uid, agent), bytes.len(), Item::Report { scope, bytes, stack, view });
+    }
+
+    /// Returns whether nothing is left to do, and how long to pause first if there is.
+    fn step(&mut self) -> (bool, Option<Duration>) {
+        let started = Instant::now();
+        self.reports.last_sender = None;
+        let is_idle = self.collect(BATCH) & self.work();
+        // In a flood, nearly every report is the flooder's.
+        let user = self.reports.last_sender.or((!is_idle).then(|| self.reports.queue.last_user()));
+        (is_idle, user.and_then(|uid| self.shared.pacer.charge(uid, started.elapsed())))
     }
 
     /// Works on the queue for a moment. Returns whether it is empty.
@@ -297,12 +310,14 @@ impl Handle {
         let ring = Readiness::of(ring, Interest::READABLE)?;
         let (wake, handle) = (controller.reports.wake.clone(), self.clone());
         tokio::spawn(async move {
-            let step = |mut controller: std::sync::MutexGuard<Controller>| {
-                controller.collect(BATCH) & controller.work()
-            };
             while tokio::select! { open = ring.changed() => open, () = wake.notified() => true } {
-                while !step(handle.lock()) {
-                    tokio::task::yield_now().await;
+                loop {
+                    let (is_idle, pause) = handle.lock().step();
+                    match pause {
+                        Some(pause) => tokio::time::sleep(pause).await,
+                        None if !is_idle => tokio::task::yield_now().await,
+                        None => break,
+                    }
                 }
             }
         });

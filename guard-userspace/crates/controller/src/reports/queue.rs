@@ -51,6 +51,11 @@ impl<T> Queue<T> {
         user.agents.entry(agent).or_default().push_back((bytes, item));
     }
 
+    /// The user whose turn it was last.
+    pub fn last_user(&self) -> u32 {
+        self.last_user
+    }
+
     pub fn pop(&mut self) -> Option<T> {
         let user = next(&mut self.users, &mut self.last_user)?;
         let items = next(&mut user.agents, &mut user.last_agent)?;
