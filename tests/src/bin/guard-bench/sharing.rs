@@ -19,6 +19,8 @@ use crate::tree::{Tree, WORKSPACE, succeed};
 const RIVAL: u32 = 61_000;
 const HOME: &str = "/srv/guard-bench/rival";
 const ROUNDS: u32 = 20;
+/// With the preset's, just under the limit of 100,000 patterns.
+const LARGEST: usize = 99_000;
 /// A query for `localhost`, which the resolver answers without a name server.
 const QUERY: &[u8] = b"\x12\x34\x01\0\0\x01\0\0\0\0\0\0\x09localhost\0\0\x01\0\x01";
 const NAMES: &str = "[allow]\nconnect = ['app.example.test:443', 'localhost:80']";
@@ -76,9 +78,7 @@ impl Rival {
             .process_group(0)
             .stdout(Stdio::null())
             .stderr(Stdio::null());
-        let rival = Self(shell.spawn()?);
-        thread::sleep(Duration::from_millis(700));
-        Ok(rival)
+        Ok(Self(shell.spawn()?))
     }
 }
 
@@ -134,7 +134,8 @@ pub fn report(tree: &Tree) -> Result<()> {
     fs::create_dir_all(format!("{HOME}/work"))?;
     succeed(Command::new("chown").args(["-R", &RIVAL.to_string(), HOME]))?;
     let (names, point) = (policy("names", NAMES)?, format!("{HOME}/server"));
-    let rules = Vec::from_iter((0..10_000).map(|n| format!("/srv/team{}/*/item{n}*/**", n % 100)));
+    let rule = |n: usize| format!("/t{}/{:x}/**", n % 100, n.wrapping_mul(0x9e37_79b9) & 0xff_ffff);
+    let rules = Vec::from_iter((0..LARGEST).map(rule));
     let large = policy("large", &format!("[deny]\nread = {rules:?}"))?;
     let hanging = policy("hanging", &format!("[deny]\nread = ['{point}/key']"))?;
     let mut agent = tree.command();
@@ -149,43 +150,49 @@ pub fn report(tree: &Tree) -> Result<()> {
         "| does nothing | {} |",
         idle.map(|it| format!("{:.2}M", it.as_secs_f64() * 1e3)).join(" | ")
     );
-    // Each workspace gives another table, so each of these runs compiles.
-    let compiling = format!(
-        "while mkdir $((n += 1)); do agent-guard run --workspace $n --policy {large} -- true || exit; done"
-    );
-    for (what, script, is_working) in [
-        ("keeps a CPU busy, without the guard", "while :; do :; done".to_owned(), None),
-        (
-            "hangs on a mount, in 8 runs",
-            format!(
-                "for n in 1 2 3 4 5 6 7 8; do agent-guard run --policy {hanging} -- true & done; wait"
-            ),
-            None,
-        ),
-        ("floods the control socket", "$BENCH act flood-requests".into(), None),
-        (
-            "floods the resolver",
-            format!("agent-guard run --policy {names} -- $BENCH act flood-look-ups"),
-            None,
-        ),
-        ("floods the log with denials", "agent-guard run -- $BENCH act flood-denials".into(), None),
-        ("compiles 10,000 rules with wildcards", compiling, Some("guard-compile")),
-    ] {
-        let mut rival = Rival::start(&script)?;
-        while is_working.is_some_and(|name| {
-            succeed(Command::new("pgrep").args(["-x", name]).stdout(Stdio::null())).is_err()
-        }) {
-            thread::sleep(Duration::from_millis(100));
-        }
-        let times =
-            measure(tree, &mut agent).with_context(|| format!("while another user {what}"))?;
-        ensure!(rival.0.try_wait()?.is_none(), "the user who {what} has stopped");
+    let print = |what: &str, times: [Duration; 3]| {
         let ratios = times
             .iter()
             .zip(idle)
             .map(|(time, idle)| format!("{:.1} times", time.div_duration_f64(idle)));
         println!("| {what} | {} |", Vec::from_iter(ratios).join(" | "));
+    };
+    let hang = format!(
+        "for n in 1 2 3 4 5 6 7 8; do agent-guard run --policy {hanging} -- true & done; wait"
+    );
+    for (what, script) in [
+        ("keeps a CPU busy, without the guard", "while :; do :; done".to_owned()),
+        ("hangs on a mount, in 8 runs", hang),
+        ("floods the control socket", "$BENCH act flood-requests".into()),
+        (
+            "floods the resolver",
+            format!("agent-guard run --policy {names} -- $BENCH act flood-look-ups"),
+        ),
+        ("floods the log with denials", "agent-guard run -- $BENCH act flood-denials".into()),
+    ] {
+        let mut rival = Rival::start(&script)?;
+        thread::sleep(Duration::from_millis(700));
+        print(
+            what,
+            measure(tree, &mut agent).with_context(|| format!("while another user {what}"))?,
+        );
+        ensure!(rival.0.try_wait()?.is_none(), "the user who {what} has stopped");
     }
+
+    // From the reading of the policy to the end of its run, since each stage may be the costly one.
+    let (mut rival, mut all) =
+        (Rival::start(&format!("agent-guard run --policy {large} -- true"))?, Vec::new());
+    while rival.0.try_wait()?.is_none() {
+        all.push(measure(tree, &mut agent).context("while another user compiles")?);
+    }
+    ensure!(rival.0.wait()?.success(), "the large policy didn't run");
+    let column = |index: usize| all.iter().map(move |times| times[index]);
+    let what = format!("runs a policy of {LARGEST} rules");
+    print(&what, [0, 1, 2].map(|index| column(index).sum::<Duration>() / all.len() as u32));
+    print(
+        "the same, in its worst 20 calls",
+        [0, 1, 2].map(|index| column(index).max().unwrap_or_default()),
+    );
     drop(device);
     unmount(&point, UnmountFlags::DETACH)?;
     Ok(agent.wait().map(drop)?)
