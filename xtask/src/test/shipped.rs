@@ -16,12 +16,13 @@ const UPGRADE: &str = "the_released_builds_agents_survive_the_upgrade";
 const UPGRADE_ON: Kernel = Kernel { version: "6.12", arch: Arch::Amd64 };
 
 /// They run in this order. The last removes the package.
-const CHECKS: [&str; 12] = [
+const CHECKS: [&str; 13] = [
     UPGRADE,
     "installing_starts_the_service",
     "the_unit_is_hardened",
     "only_the_controller_is_root",
     "host_name_rules_work_under_the_unit",
+    "telegram_releases_a_held_command_under_the_unit",
     "a_login_is_guarded",
     "the_limits_of_a_unit_hold",
     "stopping_a_unit_ends_its_agents",
@@ -67,6 +68,7 @@ fn run(kernel: Kernel, checks: &[&str]) -> Result<Tally> {
     }
     payload.copy(&deploy.join("guest"), "share/checks")?;
     payload.copy(&deploy.join("fleet.toml"), "share/fleet.toml")?;
+    payload.copy(&deploy.join("telegram.py"), "share/telegram.py")?;
 
     let place = format!("[{kernel} shipped]");
     eprintln!("==> {place} Booting a guest for {} tests", checks.len());

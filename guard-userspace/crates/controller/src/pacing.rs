@@ -7,7 +7,7 @@ use std::collections::HashMap;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::sync::lock;
+use crate::sync::{Turns, lock};
 
 /// In each window, a user has this much of the controller's time at full speed.
 const WINDOW: Duration = Duration::from_secs(1);
@@ -15,6 +15,8 @@ const BURST: Duration = Duration::from_millis(50);
 /// After that, each piece of work is followed by a pause of this many times its length.
 const PAUSE_FACTOR: u32 = 9;
 const LONGEST_PAUSE: Duration = Duration::from_millis(10);
+/// About what serving a request or a look-up costs, in all threads and processes.
+const CALL_COST: Duration = Duration::from_micros(300);
 
 struct Usage {
     window: Instant,
@@ -22,12 +24,20 @@ struct Usage {
     last_call: Option<Instant>,
 }
 
-#[derive(Default)]
-pub struct Pacer(Mutex<HashMap<u32, Usage>>);
+pub struct Pacer {
+    users: Mutex<HashMap<u32, Usage>>,
+    calls: Turns,
+}
+
+impl Default for Pacer {
+    fn default() -> Self {
+        Self { users: Mutex::default(), calls: Turns::new(1) }
+    }
+}
 
 impl Pacer {
     fn with<T>(&self, uid: u32, change: impl FnOnce(&mut Usage) -> T) -> T {
-        let mut users = lock(&self.0);
+        let mut users = lock(&self.users);
         let usage = users.entry(uid).or_insert(Usage {
             window: Instant::now(),
             spent: Duration::ZERO,
@@ -36,8 +46,18 @@ impl Pacer {
         change(usage)
     }
 
-    /// Notes that somebody of this user's waits for an answer.
-    pub fn note_call(&self, uid: u32) {
+    /// Waits until a request or a look-up of this user's may be served. The event loop starts on one
+    /// for each user in each of its rounds.
+    pub async fn admit(&self, uid: u32) {
+        let _turn = self.calls.take(uid).await;
+        self.note_call(uid);
+        match self.charge(uid, CALL_COST) {
+            Some(pause) => tokio::time::sleep(pause).await,
+            None => tokio::task::yield_now().await,
+        }
+    }
+
+    fn note_call(&self, uid: u32) {
         self.with(uid, |usage| usage.last_call = Some(Instant::now()));
     }
 
@@ -54,13 +74,13 @@ impl Pacer {
         let waits = |(&other, usage): (&u32, &Usage)| {
             other != uid && usage.last_call.is_some_and(|it| it.elapsed() < WINDOW)
         };
-        (spent > BURST && lock(&self.0).iter().any(waits))
+        (spent > BURST && lock(&self.users).iter().any(waits))
             .then(|| LONGEST_PAUSE.min(PAUSE_FACTOR * cost))
     }
 
     /// Forgets users who have been quiet.
     pub fn expire(&self) {
-        lock(&self.0).retain(|_, usage| {
+        lock(&self.users).retain(|_, usage| {
             usage.last_call.unwrap_or(usage.window).max(usage.window).elapsed() < 2 * WINDOW
         });
     }

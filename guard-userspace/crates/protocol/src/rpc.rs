@@ -21,7 +21,7 @@ use crate::services::Request;
 
 /// The controller doesn't trust a service to keep to these.
 const MAX_REQUEST_BYTES: u64 = 64 << 10;
-const MAX_OPEN_CALLS: usize = 1024;
+const MAX_OPEN_CALLS: usize = 16_384;
 /// Longer than any call waits by design.
 const PATIENCE: Duration = Duration::from_secs(60);
 

@@ -121,7 +121,8 @@ fn measure(tree: &Tree, agent: &mut Child) -> Result<[Duration; 3]> {
 
 /// A FUSE mount whose server never answers, until the descriptor is closed.
 fn dead_mount(point: &str) -> Result<fs::File> {
-    let _ = Command::new("modprobe").arg("fuse").status();
+    // It fails where FUSE is built in.
+    let _ = Command::new("modprobe").args(["--quiet", "fuse"]).status();
     let device = fs::File::options().read(true).write(true).open("/dev/fuse")?;
     let options =
         format!("fd={},rootmode=40000,user_id={RIVAL},group_id={RIVAL}", device.as_raw_fd());
@@ -184,6 +185,8 @@ pub fn report(tree: &Tree) -> Result<()> {
         (Rival::start(&format!("agent-guard run --policy {large} -- true"))?, Vec::new());
     while rival.0.try_wait()?.is_none() {
         all.push(measure(tree, &mut agent).context("while another user compiles")?);
+        // The compiler has a low priority, and would hardly get on otherwise.
+        thread::sleep(Duration::from_millis(500));
     }
     ensure!(rival.0.wait()?.success(), "the large policy didn't run");
     let column = |index: usize| all.iter().map(move |times| times[index]);

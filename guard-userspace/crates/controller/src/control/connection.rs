@@ -21,8 +21,6 @@ use crate::sync::{Turn, Turns, on_thread};
 
 /// A longer request is parsed on a thread, and counts against its user's share while it is served.
 const SHORT_REQUEST_BYTES: usize = 16 << 10;
-/// About what serving one request costs, threads included.
-const REQUEST_COST: Duration = Duration::from_micros(500);
 const REQUEST_TIME: Duration = Duration::from_secs(60);
 
 /// What keeps one user's requests from crowding out another's.
@@ -31,13 +29,11 @@ pub struct Fairness {
     pacer: Arc<Pacer>,
     /// A user's long requests are read two at a time, which bounds their memory.
     long: Turns,
-    /// The event loop starts on one request of each user in each of its rounds.
-    rounds: Turns,
 }
 
 impl Fairness {
     pub fn new(shares: Shares, pacer: Arc<Pacer>) -> Self {
-        Self { shares, pacer, long: Turns::new(2), rounds: Turns::new(1) }
+        Self { shares, pacer, long: Turns::new(2) }
     }
 }
 
@@ -128,13 +124,7 @@ impl Connection {
             bail!("no request came within {} seconds", REQUEST_TIME.as_secs());
         };
         let Some((line, turn)) = line? else { return Ok(None) };
-        let round = fairness.rounds.take(uid).await;
-        fairness.pacer.note_call(uid);
-        match fairness.pacer.charge(uid, REQUEST_COST) {
-            Some(pause) => tokio::time::sleep(pause).await,
-            None => tokio::task::yield_now().await,
-        }
-        drop(round);
+        fairness.pacer.admit(uid).await;
         let portion = turn
             .as_ref()
             .map(|_| fairness.shares.take(uid, Share::RecordBytes, line.len()))

@@ -85,9 +85,8 @@ impl Controller {
 
     /// The user of a scope that is about to be installed.
     pub(super) fn user_of(&self, record: &Record) -> anyhow::Result<u32> {
-        let parent = || record.parent().filter(|&it| self.scopes.get(it).is_some());
-        let agent = record.agent().or_else(|| Some(self.scopes.agent_of(parent()?).record));
-        Ok(agent.context("its parent is unknown")?.user.uid)
+        let own = record.agent().map(|agent| agent.user.uid);
+        own.or_else(|| self.scopes.user_of(record.parent()?)).context("its parent is unknown")
     }
 
     /// Starts guarding a new scope. After an error, nothing is left of it but its cgroup.

@@ -5,6 +5,7 @@
 
 mod agents;
 mod asking;
+mod events;
 mod health;
 mod lifecycle;
 mod mounts;

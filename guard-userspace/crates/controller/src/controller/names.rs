@@ -37,12 +37,10 @@ struct Link {
     handle: Handle,
     redirects: Arc<Redirects>,
     id: ScopeId,
-    uid: u32,
 }
 
 impl Host for Link {
     fn caller(&self, cookie: u64, port: u16) -> Option<u32> {
-        self.handle.shared.pacer.note_call(self.uid);
         self.redirects.caller(cookie, port)
     }
 
@@ -133,7 +131,9 @@ impl Controller {
         let directory = Path::new(paths::RUN_DIR).join("names");
         let redirects = Arc::new(Redirects::open()?);
         let names = Names::new(runtime, map, "/etc/hosts".into(), directory, goes_on)?;
-        self.shared.supervisor.start(Service::Resolver, Services::Resolver(names.clone()));
+        self.shared
+            .supervisor
+            .start(Service::Resolver, Services::Resolver(self.handle(), names.clone()));
         Ok(self.names.insert(HostNames { names, redirects }).clone())
     }
 
@@ -144,8 +144,7 @@ impl Controller {
         if let Some(port) = names.port(id.serial) {
             return Ok((names, port));
         }
-        let uid = self.scopes.agent_of(id.serial).record.user.uid;
-        let link = Arc::new(Link { handle: self.handle(), redirects, id, uid });
+        let link = Arc::new(Link { handle: self.handle(), redirects, id });
         let earlier = Some(self.dns_port(id.serial)).filter(|&port| port != NOWHERE).unwrap_or(0);
         let port = names.open(id, self.scopes[id.serial].stack.clone(), link, earlier)?;
         let reserved = self.kernel.reserved_ports.insert(u32::from(port), 0, 0);

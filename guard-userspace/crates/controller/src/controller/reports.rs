@@ -4,19 +4,15 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::Context;
 use guard_common::limits::{RING_BYTES, SMALL_PAYLOAD};
 use guard_common::report::{Reason, flag};
 use guard_common::verdict::Verdict;
 use guard_policy::Stack;
-use guard_protocol::events::Event;
-use guard_protocol::requests::{Filter, Reply};
 use guard_sys::mounts::View;
 use tokio::io::Interest;
 use tokio::sync::{Notify, oneshot};
 
-use super::{Caller, Controller, Handle};
-use crate::events::{Snapshot, Subscription};
+use super::{Controller, Handle};
 use crate::kernel::Decoded;
 use crate::readiness::Readiness;
 use crate::reports::describe::describe;
@@ -49,11 +45,6 @@ pub struct Reports {
 }
 
 impl Controller {
-    /// Sends on an event of a scope. The log has it after the next flush.
-    pub(super) fn publish(&mut self, serial: u32, event: Event) {
-        self.events.publish(self.scopes.get(serial).map_or(&[], |scope| &scope.lineage), event);
-    }
-
     /// The user and the agent whose queue a scope's reports go into.
     fn queue_of(&self, serial: u32) -> Option<(u32, u32)> {
         let agent = self.scopes.get(serial).map(|_| self.scopes.agent_of(serial))?;
@@ -212,24 +203,6 @@ impl Controller {
         }
         self.scopes.agent_serials().into_iter().for_each(|agent| self.close_folds(agent));
     }
-
-    /// The denials of an agent that events should have told of.
-    pub(super) fn denials_told(&self, agent: u32) -> u64 {
-        let counted: u64 = self.kernel.scopes.tallies(self.scopes[agent].record.slot).iter().sum();
-        counted.saturating_sub(self.scopes.state(agent).map_or(0, |it| it.settled))
-    }
-
-    pub fn follow_run(&mut self, uid: u32, agent: u32) -> anyhow::Result<Subscription> {
-        if let Some((user, _)) = self.queue_of(agent).filter(|&(_, serial)| serial == agent) {
-            self.events.expect_run(agent, user);
-        }
-        self.events.follow_run(uid, agent)
-    }
-
-    /// The recent events of the agents that `uid` may see, oldest first.
-    pub(super) fn denials_for(&self, uid: u32) -> Vec<Event> {
-        self.events.recent_of(self.scopes.visible_to(uid).map(|agent| agent.serial))
-    }
 }
 
 impl Handle {
@@ -262,45 +235,6 @@ impl Handle {
         let agents: Vec<u32> =
             self.lock().scopes.visible_to(uid).map(|agent| agent.serial).collect();
         self.catch_up(&agents).await;
-    }
-
-    /// The command of a run has exited. Every event so far is queued for it when this returns.
-    pub async fn finish_run(&self, agent: u32) -> Reply {
-        self.catch_up(&[agent]).await;
-        let mut controller = self.lock();
-        let live = (!controller.reap(agent)).then(|| controller.denials_told(agent));
-        let ended = controller.events.finish_run(agent);
-        Reply::End {
-            denials: live.or(ended).unwrap_or(0),
-            last: self.shared.options.transient && controller.is_idle(),
-        }
-    }
-
-    /// The log so far, and everything after it.
-    pub async fn follow_log(
-        &self,
-        uid: u32,
-        filter: Filter,
-    ) -> anyhow::Result<(Snapshot, Subscription)> {
-        self.catch_up_for(uid).await;
-        let events = &mut self.lock().events;
-        events.flush();
-        Ok((
-            Snapshot::take(&self.shared.config.log).context("reading the log")?,
-            events.follow(uid, filter),
-        ))
-    }
-
-    /// The recent events of the caller's scope and those below it, oldest first.
-    pub async fn denials_of(&self, caller: &Caller) -> anyhow::Result<Vec<Arc<Event>>> {
-        let (scope, agent) = {
-            let controller = self.lock();
-            controller
-                .require_scope(caller)
-                .map(|scope| (scope, controller.scopes[scope].lineage[0]))?
-        };
-        self.catch_up(&[agent]).await;
-        Ok(self.lock().events.recent_below(agent, scope))
     }
 
     pub(super) fn watch_reports(&self) -> anyhow::Result<()> {

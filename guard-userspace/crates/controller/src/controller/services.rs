@@ -5,8 +5,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::net::UnixDatagram;
 use std::sync::Arc;
 
-use anyhow::bail;
-use guard_protocol::services::{MetricsRequest, Request, Service};
+use anyhow::{Context, bail};
+use guard_protocol::services::{MetricsRequest, Request, ResolverRequest, Service};
 use serde_json::{Value, to_value};
 
 use super::Handle;
@@ -19,7 +19,7 @@ use crate::supervisor::Peer;
 pub enum Services {
     Metrics(Handle, Arc<TcpListener>),
     Page(Approvals, Views, Arc<TcpListener>),
-    Resolver(Names),
+    Resolver(Handle, Names),
     Telegram(Approvals),
 }
 
@@ -31,7 +31,7 @@ impl Peer for Services {
             Self::Metrics(_, listener) | Self::Page(.., listener) => {
                 (Some(listener.try_clone()?.into()), None)
             }
-            Self::Resolver(names) => {
+            Self::Resolver(_, names) => {
                 let (ours, theirs) = UnixDatagram::pair()?;
                 ours.set_nonblocking(true)?;
                 (Some(theirs.into()), Some(names.clone().assign_to(ours.try_into()?)))
@@ -56,7 +56,14 @@ impl Peer for Services {
             (Self::Page(approvals, views, _), Request::Page(request)) => {
                 approvals.answer_page(request, &views).await
             }
-            (Self::Resolver(names), Request::Resolver(request)) => names.answer(request),
+            (Self::Resolver(handle, names), Request::Resolver(request)) => {
+                // Each look-up starts with this request.
+                if let ResolverRequest::Caller { scope, .. } = request {
+                    let user = handle.lock().scopes.user_of(scope);
+                    handle.shared.pacer.admit(user.context("the scope has ended")?).await;
+                }
+                names.answer(request)
+            }
             (Self::Telegram(approvals), Request::Telegram(request)) => {
                 approvals.answer_telegram(request).await
             }

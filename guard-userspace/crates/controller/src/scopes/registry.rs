@@ -132,6 +132,10 @@ impl Scopes {
         AgentRef { serial: *serial, id, record }
     }
 
+    pub fn user_of(&self, serial: u32) -> Option<u32> {
+        self.get(serial).map(|_| self.agent_of(serial).record.user.uid)
+    }
+
     /// Oldest first.
     pub fn agents(&self) -> impl Iterator<Item = AgentRef<'_>> + Clone {
         self.agents.keys().map(|&serial| self.agent_of(serial))
