@@ -24,6 +24,10 @@ a_login_is_guarded() {
     test -e /home/dev/thesis
 }
 
+a_shim_inside_a_logins_agent_starts_no_second_guard() {
+    contains "$(log_in 'cd app && agent-guard run -- agent-guard shims exec -- echo nested' 2>&1)" nested
+}
+
 the_limits_of_a_unit_hold() {
     local unit=(systemd-run --quiet --wait --pipe --collect --uid dev --working-directory /srv/work
         -p TasksMax=40 -p MemoryMax=150M -p MemorySwapMax=0 -p OOMPolicy=continue)
@@ -60,8 +64,10 @@ stopping_a_unit_ends_its_agents() {
 
 ending_a_login_ends_its_agents() {
     local run='agent-guard run --policy fleet --workspace /srv/work'
+    # The login stays open: systemd 252 ends nothing of one that closed a while ago, guarded or not.
     log_in "$run --agent session -- setsid -f sleep 1002 &>/dev/null
-        systemd-run --quiet --user --unit tab $run --agent tab -- agent-guard run --subagent one -- sleep 1003"
+        systemd-run --quiet --user --unit tab $run --agent tab -- agent-guard run --subagent one -- sleep 1003
+        sleep infinity" &>/dev/null &
     eventually pgrep -fx 'sleep 1003'
     agent_is_listed session
     # The user's own manager must be able to remove the agent's cgroups with its unit.

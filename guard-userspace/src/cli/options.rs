@@ -1,13 +1,16 @@
 //! What several commands share.
 
+use std::ffi::OsStr;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, ensure};
 
 use guard_policy::{self as policy, Context};
+use guard_protocol::Client;
 use guard_protocol::config::Config;
-use guard_protocol::requests::{NewAgent, PolicyChoice, check_id};
+use guard_protocol::requests::{AgentRequest, NewAgent, PolicyChoice, check_id};
+use guard_sys::process::cgroup_of;
 use guard_sys::users::{User, become_user};
 
 pub fn is_root() -> bool {
@@ -102,4 +105,20 @@ pub fn confirm(question: &str) -> anyhow::Result<bool> {
         "nobody answered; pass --yes to go ahead"
     );
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}
+
+/// Asks the kernel: an inherited AGENT_GUARD_AGENT proves nothing. A run's cgroup tells by its name,
+/// and the controller knows the attached ones.
+pub fn is_guarded() -> bool {
+    let is_runs = |name: &OsStr| {
+        let serial =
+            name.to_str().and_then(|name| name.strip_prefix("agent-guard-")?.rsplit_once('.'));
+        serial.is_some_and(|(_, serial)| serial.parse::<u32>().is_ok())
+    };
+    let own = cgroup_of(std::process::id(), "/".as_ref()).unwrap_or_default();
+    own.starts_with("/agent-guard")
+        || own.iter().any(is_runs)
+        || Client::connect_as_agent()
+            .and_then(|mut it| it.call::<Context>(&AgentRequest::Context))
+            .is_ok()
 }

@@ -136,13 +136,16 @@ fn work_goes_on_and_no_spelling_dodges_on_smb() {
     Daemon::shared();
     let share = Scratch::new().mkdir("/srv/share");
     let settings = format!(
-        "[global]\ninterfaces = lo\nbind interfaces only = yes\nmap to guest = Bad User
-         guest account = dev\nload printers = no\n[share]\npath = {share}\nguest ok = yes\nwritable = yes"
+        "[global]\ninterfaces = lo\nbind interfaces only = yes\nload printers = no
+         [share]\npath = {share}\nwritable = yes"
     );
     fs::write("/etc/samba/smb.conf", settings).unwrap();
-    sh("mkdir -p /run/samba; modprobe -a cifs nls_utf8; smbd --daemon");
+    // Samba 4.17 doesn't take a guest for the owner of its account's files.
+    sh("mkdir -p /run/samba; printf 'test\\ntest\\n' | smbpasswd -sa dev
+        modprobe -a cifs nls_utf8; smbd --daemon");
     wait_until("Samba to listen", || std::net::TcpStream::connect("127.0.0.1:445").is_ok());
-    let mount = Mount::new("-t cifs -o guest,uid=1000 //127.0.0.1/share", "/mnt/smb");
+    let mount =
+        Mount::new("-t cifs -o user=dev,password=test,uid=1000 //127.0.0.1/share", "/mnt/smb");
     work_goes_on_and_no_spelling_dodges(&on_mount(&mount), &[]);
     drop(mount);
     sh("pkill smbd");

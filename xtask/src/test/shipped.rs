@@ -16,7 +16,7 @@ const UPGRADE: &str = "the_released_builds_agents_survive_the_upgrade";
 const UPGRADE_ON: Kernel = Kernel { version: "6.12", arch: Arch::Amd64 };
 
 /// They run in this order. The last removes the package.
-const CHECKS: [&str; 13] = [
+const CHECKS: [&str; 14] = [
     UPGRADE,
     "installing_starts_the_service",
     "the_unit_is_hardened",
@@ -24,6 +24,7 @@ const CHECKS: [&str; 13] = [
     "host_name_rules_work_under_the_unit",
     "telegram_releases_a_held_command_under_the_unit",
     "a_login_is_guarded",
+    "a_shim_inside_a_logins_agent_starts_no_second_guard",
     "the_limits_of_a_unit_hold",
     "stopping_a_unit_ends_its_agents",
     "ending_a_login_ends_its_agents",

@@ -9,6 +9,7 @@ use std::process::{Command, ExitCode};
 use rustix::fs::{Access, access};
 
 use super::directory::SUFFIX;
+use crate::cli::options::is_guarded;
 use guard_policy::text::printable;
 
 /// The statuses of env(1), which `run` uses too.
@@ -53,12 +54,6 @@ fn find(name: &OsStr, dirs: &[PathBuf]) -> Option<PathBuf> {
         });
         is_real && access(file, Access::EXEC_OK).is_ok()
     })
-}
-
-/// Asks the kernel: an inherited AGENT_GUARD_AGENT proves nothing.
-fn is_guarded() -> bool {
-    std::fs::read_to_string("/proc/self/cgroup")
-        .is_ok_and(|cgroups| cgroups.lines().any(|line| line.starts_with("0::/agent-guard/")))
 }
 
 #[cfg(test)]
