@@ -106,6 +106,7 @@ offsets! {
     task_leader = "task_struct.group_leader",
     task_mm = "task_struct.mm",
     task_namespaces = "task_struct.nsproxy",
+    task_parent = "task_struct.parent",
     task_pid = "task_struct.pid",
     task_pids = "task_struct.thread_pid",
     task_ptrace = "task_struct.ptrace",

@@ -11,7 +11,7 @@ use crate::kernel::{Binprm, Dentry, SIGKILL, SIGSTOP, Task, global, signal};
 use crate::maps::{BoundTable, EXECS, Exec, HELD, lookup};
 use crate::pids;
 use crate::request::{AccessRequest, Outcome};
-use crate::scope::ScopeRef;
+use crate::scope::{Membership, ScopeRef};
 
 impl Exec {
     #[inline(always)]
@@ -117,8 +117,12 @@ fn obstacle() -> Option<Reason> {
     if !pids::controller_is_watching() {
         return Some(Reason::NoController);
     }
-    // A tracer could rewrite the process after a person has looked at it.
-    (Task::current().is_traced() != Some(false)).then_some(Reason::Traced)
+    // An agent's tracer could rewrite the process after a person has looked at it. An unguarded one
+    // is the run's listener, or the person's own.
+    let task = Task::current();
+    let is_unguarded = |tracer| matches!(Membership::of_task(tracer), Membership::Unguarded);
+    let can_wait = task.is_traced() == Some(false) || task.parent().is_some_and(is_unguarded);
+    (!can_wait).then_some(Reason::Traced)
 }
 
 /// Takes every right from the current process. Returns whether that worked.

@@ -21,7 +21,9 @@ fn setting(name: &str) -> Option<String> {
 
 /// Slow groups, each with a guest of its own, so that they can run side by side. A case that asks
 /// for a special guest leaves its group.
-const GROUPS: [(&str, &str); 15] = [
+const GROUPS: [(&str, &str); 17] = [
+    ("allow::", "agents"),
+    ("personal::", "agents"),
     ("ask::", "asking"),
     ("commands::", "asking"),
     ("harness::real::real_openclaw", "slow-clock"),

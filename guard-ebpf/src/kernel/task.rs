@@ -140,6 +140,12 @@ impl Task {
         Some(read::<u32>(self.0 + offset!(task_ptrace))? != 0)
     }
 
+    /// Its tracer, while it is traced.
+    #[inline(always)]
+    pub fn parent(self) -> Option<Self> {
+        follow(self.0 + offset!(task_parent)).map(Self)
+    }
+
     #[inline(always)]
     pub fn program(self) -> Option<Dentry> {
         File(follow(follow(self.0 + offset!(task_mm))? + offset!(mm_exe))?).dentry()

@@ -5,7 +5,8 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
 
-use super::options::{as_default_workspace, is_root, named_user, new_agent};
+use super::choice::{Choice, discover, new_agent};
+use super::options::{as_default_workspace, is_root, named_user};
 use guard_controller::daemon::transient::connect_or_start;
 use guard_protocol::requests::Request;
 use guard_sys::users::User;
@@ -84,8 +85,9 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         None => User::with_uid(rustix::process::getuid().as_raw())?,
     };
     let workspace = args.workspace.or_else(|| as_default_workspace(target.directory?, &user.home));
+    let recipe = Choice { policy: Some(args.policy), with: Vec::new() }.recipe("")?;
     let mut agent =
-        new_agent(args.agent, &args.policy, Some(&user), &user.home, workspace.as_deref())?;
+        new_agent(args.agent, recipe, Some(&user), discover(&user.home, workspace.as_deref())?)?;
     agent.audit = args.audit;
     let (mut client, _controller) = connect_or_start()?;
     let notices: Vec<String> = client.call(&Request::Attach { agent, cgroup: target.cgroup })?;

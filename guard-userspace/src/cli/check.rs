@@ -7,7 +7,8 @@ use std::process::ExitCode;
 use anyhow::{Context as _, Result};
 use serde_json::{Value, json};
 
-use super::machine::{Machine, settings};
+use super::choice::{self, Choice};
+use super::machine::Machine;
 use super::options::print;
 use guard_controller::library::{Library, typical_context};
 use guard_policy::learn::{Comparison, History, compare};
@@ -19,9 +20,12 @@ use guard_protocol::paths::CONFIG;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// Names or files
-    #[arg(value_name = "POLICY", required_unless_present = "config")]
+    /// Names or files [default: what `run` would use here, with your own policy and the project's]
+    #[arg(value_name = "POLICY")]
     policies: Vec<String>,
+    /// Presets or files to add to each, as `run --with` does
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    with: Vec<String>,
     /// Check the daemon's configuration, ceiling and policies, without a daemon
     /// [default: /etc/agent-guard/config.toml]
     #[arg(long, value_name = "FILE", num_args = 0..=1, exclusive = true)]
@@ -56,18 +60,19 @@ pub fn run(args: Args) -> Result<ExitCode> {
         return check_config(file.as_deref());
     }
     let context = Context::of_caller(args.workspace.as_deref())?;
-    let mut config = settings();
-    // The ceiling's name is still looked up where the daemon does that.
-    let ceiling = config.ceiling().and_then(|spec| policy::load(spec, &config.policy_dir).ok());
-    config.policy_dir = args.policy_dir.unwrap_or(config.policy_dir);
-    let machine = Machine::new(config, None, ceiling)?;
+    let mut machine = Machine::as_configured()?;
+    // The ceiling's name was still looked up where the daemon does that.
+    machine.config.policy_dir = args.policy_dir.unwrap_or(machine.config.policy_dir);
     let history = super::learn::read_history(&args.against, None)?;
     let history = (!args.against.is_empty()).then_some(&history);
     let mut out = io::BufWriter::new(io::stdout().lock());
     let mut listing = Vec::new();
     let mut status = ExitCode::SUCCESS;
-    for spec in &args.policies {
-        let report = examine(spec, &machine, &context, history);
+    let unnamed = args.policies.is_empty().then_some(None);
+    for policy in args.policies.into_iter().map(Some).chain(unnamed) {
+        let choice = Choice { policy, with: args.with.clone() };
+        let spec = choice.policy.as_deref().unwrap_or("workspace");
+        let report = examine(&choice, &machine, &context, history);
         if report.is_err() {
             status = ExitCode::FAILURE;
         }
@@ -111,12 +116,12 @@ fn check_config(file: Option<&Path>) -> Result<ExitCode> {
 }
 
 fn examine(
-    spec: &str,
+    choice: &Choice,
     machine: &Machine,
     context: &Context,
     history: Option<&History>,
 ) -> Result<Report> {
-    let parsed = policy::load(spec, &machine.config.policy_dir)?;
+    let parsed = choice::load(&choice.recipe("workspace")?, context, &machine.config)?;
     let policy = machine.resolve(&parsed, context)?;
     let table_bytes = machine.compile(&policy, context)?;
     let comparison = history.map(|history| compare(&parsed, history, context)).transpose()?;
@@ -125,20 +130,21 @@ fn examine(
 
 /// The rule behind a verdict, in words.
 pub(super) fn cite(rule: Option<&RuleRef>) -> String {
-    let cite = |rule: &RuleRef| {
-        format!("{} \"{}\" at {}:{}", rule.tier, rule.pattern, rule.file, rule.line)
-    };
-    rule.map_or("the default".into(), cite)
+    rule.map_or("the default".into(), RuleRef::to_string)
+}
+
+pub(super) fn print_warnings(spec: &str, warnings: &[Warning]) {
+    for Warning { message, rule } in warnings {
+        let place = rule.as_ref().map_or(spec.into(), |rule| {
+            format!("{}:{}: \"{}\"", rule.file, rule.line, rule.pattern)
+        });
+        eprintln!("warning: {}", printable(&format!("{place}: {message}")));
+    }
 }
 
 impl Report {
     fn print(&self, spec: &str, resolved: bool, out: &mut impl Write) -> io::Result<()> {
-        for Warning { message, rule } in &self.warnings {
-            let place = rule.as_ref().map_or(spec.into(), |rule| {
-                format!("{}:{}: \"{}\"", rule.file, rule.line, rule.pattern)
-            });
-            eprintln!("warning: {}", printable(&format!("{place}: {message}")));
-        }
+        print_warnings(spec, &self.warnings);
         if resolved {
             write!(out, "{}", self.policy)?;
         } else {

@@ -7,13 +7,15 @@ use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::{Context as _, Result, ensure};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use guard_common::verdict::{AGENT_LAYER, CEILING_LAYER, FLOOR, Verdict};
 use serde_json::{Value, json};
 
 use super::check::cite;
+use super::choice::{self, Choice};
 use super::machine::{own_filesystems, settings};
+use super::options::key_parser;
 use guard_controller::kernel::Survey;
+use guard_policy::personal::{DIRECTORY, PROJECT_FILE};
 use guard_policy::text::printable;
 use guard_policy::{
     self as policy, Context, Explanation, Filesystem, Key, LayerDecision, Stack, Target,
@@ -21,14 +23,13 @@ use guard_policy::{
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// The policy to ask
-    #[arg(long, value_name = "NAME|FILE", default_value = "workspace")]
-    policy: String,
+    #[command(flatten)]
+    choice: Choice,
     /// What ${workspace} stands for [default: the current directory]
     #[arg(long, value_name = "DIR")]
     workspace: Option<PathBuf>,
     /// Ask all the layers of a running agent instead
-    #[arg(long, value_name = "ID", conflicts_with_all = ["policy", "workspace"])]
+    #[arg(long, value_name = "ID", conflicts_with_all = ["policy", "with", "workspace"])]
     agent: Option<String>,
     /// Ask those of its subagent with this id; join the ids of nested ones with /
     #[arg(long, value_name = "ID", requires = "agent")]
@@ -36,7 +37,7 @@ pub struct Args {
     /// Print one line of JSON for each target
     #[arg(long)]
     json: bool,
-    #[arg(value_parser = PossibleValuesParser::new(Key::ALL.map(Key::name)).try_map(|name| Key::from_name(&name).ok_or("unknown")))]
+    #[arg(value_parser = key_parser())]
     op: Key,
     /// A path, ADDRESS:PORT, HOST:PORT, unix:PATH, unix:@NAME, or a command ("| sh" reads a pipe)
     #[arg(required = true)]
@@ -49,9 +50,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
         None => {
             let context = Context::of_caller(args.workspace.as_deref())?;
             context.workspace.as_deref().into_iter().for_each(Survey::warn_about);
-            let policy = policy::load(&args.policy, &settings().policy_dir)?.resolve(&context)?;
+            let policy = choice::load(&args.choice.recipe("workspace")?, &context, &settings())?
+                .resolve(&context)?;
             let audits = policy.audits();
-            let stack = Stack::of(policy);
+            let mut stack = Stack::of(policy);
+            stack.floor.unwritable.extend([PROJECT_FILE.into(), context.home.join(DIRECTORY)]);
             let stack = if audits { Stack { enforcing: 0, ..stack } } else { stack };
             (stack, own_filesystems()?)
         }

@@ -6,7 +6,9 @@ use anyhow::{Context as _, Result};
 use guard_common::table::fs_key::{FIRST_DYNAMIC, FOLDS_CASE};
 use guard_controller::kernel::Survey;
 use guard_policy::text::printable;
-use guard_policy::{Context, Filesystem, Floor, Parsed, Resolved, compile, within};
+use guard_policy::{
+    Context, Filesystem, Floor, Parsed, Resolved, Stack, compile, load, personal, within,
+};
 use guard_protocol::config::Config;
 use guard_sys::mounts::{Namespace, View};
 
@@ -52,18 +54,31 @@ impl Machine {
         })
     }
 
+    /// This machine. A ceiling that doesn't load is for `check --config` to report.
+    pub fn as_configured() -> Result<Self> {
+        let config = settings();
+        let ceiling = config.ceiling().and_then(|spec| load(spec, &config.policy_dir).ok());
+        Self::new(config, None, ceiling)
+    }
+
     pub fn resolve(&self, parsed: &Parsed, context: &Context) -> Result<Resolved> {
         let (parsed, context) = (parsed.clone(), context.clone());
         Ok(within(self.config.shares.resolve_time, move || parsed.resolve(&context))??)
     }
 
+    /// The stack that `run` would give an agent.
+    pub fn stack(&self, policy: Resolved, context: &Context) -> Result<Stack> {
+        let ceiling = self.ceiling.as_ref().map(|it| self.resolve(it, context)).transpose();
+        let ceiling = ceiling.context("under the administrator's ceiling")?.map(Into::into);
+        let mut floor = self.floor.clone();
+        floor.unwritable.push(context.home.join(personal::DIRECTORY));
+        guard_controller::first_stack(floor, ceiling, policy.into())
+    }
+
     /// Compiles the tables that `run` would, for the agent and each type of subagent. Returns the
     /// size of the agent's.
     pub fn compile(&self, policy: &Resolved, context: &Context) -> Result<usize> {
-        let ceiling = self.ceiling.as_ref().map(|it| self.resolve(it, context)).transpose();
-        let ceiling = ceiling.context("under the administrator's ceiling")?.map(Into::into);
-        let stack =
-            guard_controller::first_stack(self.floor.clone(), ceiling, policy.clone().into())?;
+        let stack = self.stack(policy.clone(), context)?;
         let bytes = size_of_val(&compile(&stack, &self.filesystems)?[..]);
         for (_, subagent) in policy.subagents() {
             let mut nested = stack.clone();

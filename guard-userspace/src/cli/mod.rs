@@ -1,10 +1,12 @@
 //! The command line: one module for each command.
 
+mod allow;
 mod approvals;
 mod attach;
 mod audit;
 mod bootloader;
 mod check;
+mod choice;
 mod daemon;
 mod doctor;
 mod events;
@@ -16,6 +18,9 @@ mod learn;
 mod machine;
 mod operate;
 mod options;
+mod preset;
+mod project;
+mod reload;
 mod run;
 mod shims;
 mod status;
@@ -45,6 +50,14 @@ enum Command {
     Status(status::Args),
     /// Show denials
     Events(events::Args),
+    /// Let an agent do something that its policy denies, at once
+    Allow(allow::Args),
+    /// Read changed policy files again, and apply them to running agents
+    Reload,
+    /// List and print the built-in policies
+    Preset(preset::Args),
+    #[command(flatten)]
+    Project(project::Command),
     #[command(flatten)]
     Operate(operate::Command),
     /// Check policies for errors and risky grants
@@ -78,6 +91,10 @@ impl Command {
             Self::Attach(args) => attach::run(args),
             Self::Status(args) => status::run(args),
             Self::Events(args) => events::run(args),
+            Self::Allow(args) => allow::run(args),
+            Self::Reload => reload::run(),
+            Self::Preset(args) => preset::run(args),
+            Self::Project(command) => project::run(command),
             Self::Operate(command) => operate::run(command),
             Self::Check(args) => check::run(args),
             Self::Explain(args) => explain::run(args),

@@ -1,22 +1,20 @@
-//! `agent-guard detach`, `reload`, `kill`, `override` and `unload`.
+//! `agent-guard detach`, `kill`, `override` and `unload`.
 
 use std::process::ExitCode;
 use std::time::Duration;
 
 use serde::de::DeserializeOwned;
 
-use super::options::{is_root, print};
+use super::options::{agents, is_root, print};
 use guard_controller::offline;
 use guard_policy::text::{printable, warn};
-use guard_protocol::requests::{Reloaded, Request};
+use guard_protocol::requests::Request;
 use guard_protocol::{Client, Refused};
 
 #[derive(Debug, clap::Subcommand)]
 pub enum Command {
     /// Stop guarding an attached cgroup
     Detach { id: String },
-    /// Read root's policies again and apply them to running agents
-    Reload,
     /// Kill every process of an agent
     Kill { id: String },
     /// Switch an agent to audit mode for a time; the ceiling still holds
@@ -62,28 +60,10 @@ fn in_emergency<T: DeserializeOwned>(
     }
 }
 
-fn agents(count: usize) -> String {
-    format!("{count} agent{}", if count == 1 { "" } else { "s" })
-}
-
 pub fn run(command: Command) -> anyhow::Result<ExitCode> {
     let done = match command {
         Command::Detach { id } => {
             format!("detached {}", agents(Client::connect()?.call(&Request::Detach { id })?))
-        }
-        Command::Reload => {
-            let Reloaded { agents: count, frozen, warnings } =
-                Client::connect()?.call(&Request::Reload)?;
-            warnings.iter().for_each(|warning| warn(warning));
-            for (id, cause) in &frozen {
-                warn(&format!("agent {id} is frozen until its table can be built: {cause}"));
-            }
-            let rest = if frozen.is_empty() {
-                String::new()
-            } else {
-                format!("; {} frozen", frozen.len())
-            };
-            format!("reloaded for {}{rest}", agents(count - frozen.len()))
         }
         Command::Kill { id } => {
             let request = Request::Kill { id: id.clone() };

@@ -6,12 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context as _, ensure};
 
-use guard_policy::{self as policy, Context};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use guard_policy::{Context, Key};
 use guard_protocol::Client;
-use guard_protocol::config::Config;
-use guard_protocol::requests::{AgentRequest, NewAgent, PolicyChoice, check_id};
+use guard_protocol::requests::AgentRequest;
 use guard_sys::process::cgroup_of;
-use guard_sys::users::{User, become_user};
+use guard_sys::users::User;
 
 pub fn is_root() -> bool {
     rustix::process::geteuid().is_root()
@@ -21,65 +21,6 @@ pub fn is_root() -> bool {
 pub fn named_user(name: &str) -> anyhow::Result<User> {
     ensure!(is_root(), "only root may pass --user");
     User::named(name)
-}
-
-/// The daemon's settings. Inside a guard they may be unreadable.
-fn settings() -> Config {
-    Config::load(None).unwrap_or_default()
-}
-
-/// A name is the controller's to look up. A file is read here, with the caller's own rights, and its
-/// symlinks are followed as `user` if the agent is to be another than the caller.
-pub fn choose_policy(
-    spec: &str,
-    user: Option<&User>,
-    context: impl FnOnce() -> anyhow::Result<Context>,
-) -> anyhow::Result<PolicyChoice> {
-    if policy::is_name(spec) {
-        return Ok(PolicyChoice::Named(spec.to_owned()));
-    }
-    let (settings, context) = (settings(), context()?);
-    let parsed = policy::load(spec, &settings.policy_dir)?;
-    let other = user.filter(|user| is_root() && user.uid != 0);
-    let identity =
-        other.map(|user| user.groups().map(|groups| (user.uid, user.gid, groups))).transpose()?;
-    let resolve = move || {
-        // FUSE answers only to the real ids. They change for this thread alone, which then ends.
-        identity.map(|(uid, gid, groups)| become_user(uid, gid, &groups)).transpose()?;
-        anyhow::Ok(parsed.resolve(&context)?)
-    };
-    Ok(PolicyChoice::Given(policy::within(settings.shares.resolve_time, resolve)??.into()))
-}
-
-/// The parts of a request that `run` and `attach` fill in alike.
-pub fn new_agent(
-    id: String,
-    policy: &str,
-    user: Option<&User>,
-    home: &Path,
-    workspace: Option<&Path>,
-) -> anyhow::Result<NewAgent> {
-    check_id(&id)?;
-    let (home, workspace) = (home.to_owned(), workspace.map(Path::to_owned));
-    let discover = move || Context::discover(&home, workspace.as_deref());
-    let context = policy::within(settings().shares.resolve_time, discover)??;
-    if let Some(warning) = context.warning() {
-        guard_policy::text::warn(&warning);
-    }
-    // The real path, since the agent may be able to change a symlink on the way to it.
-    let file = Path::new(policy).canonicalize().ok().filter(|_| !policy::is_name(policy));
-    let policy = choose_policy(policy, user, || Ok(context.clone()))?;
-    let program = std::env::current_exe().ok();
-    Ok(NewAgent {
-        id,
-        policy,
-        file,
-        context,
-        user: user.map(|user| user.uid),
-        audit: false,
-        program,
-        events: None,
-    })
 }
 
 /// `dir`, unless granting it would grant a whole home or the machine.
@@ -105,6 +46,16 @@ pub fn confirm(question: &str) -> anyhow::Result<bool> {
         "nobody answered; pass --yes to go ahead"
     );
     Ok(matches!(answer.trim().to_lowercase().as_str(), "y" | "yes"))
+}
+
+/// For an argument that is one of a policy's keys.
+pub fn key_parser() -> impl TypedValueParser<Value = Key> {
+    PossibleValuesParser::new(Key::ALL.map(Key::name))
+        .try_map(|name| Key::from_name(&name).ok_or("unknown"))
+}
+
+pub fn agents(count: usize) -> String {
+    format!("{count} agent{}", if count == 1 { "" } else { "s" })
 }
 
 /// Asks the kernel: an inherited AGENT_GUARD_AGENT proves nothing. A run's cgroup tells by its name,

@@ -66,7 +66,10 @@ impl Resolver {
     fn resolve(&mut self, job: Resolve) -> anyhow::Result<Resolution> {
         self.policies.extend(job.policy);
         let Some(parsed) = self.policies.get(job.number) else { bail!("the job names no policy") };
-        let mut context = job.context;
+        let extended =
+            job.additions.map(|(additions, directory)| parsed.with(&additions, &directory));
+        let extended = extended.transpose()?;
+        let (parsed, mut context) = (extended.as_ref().unwrap_or(parsed), job.context);
         if let Some(AsCeiling { home, verify }) = job.ceiling {
             let found = Context::discover(&home, context.workspace.as_deref().filter(|_| verify))?;
             context = if verify { found } else { Context { home: found.home, ..context } };

@@ -2,14 +2,17 @@
 #![no_main]
 
 use guard_controller::library::typical_context;
-use guard_policy::{Resolved, Stack, compile, load_text};
+use guard_policy::{Key, Lift, Resolved, Stack, Tier, compile, load_text};
 use guard_protocol::config::Config;
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let _ = Config::parse(bytes, "/none/config.toml".as_ref());
-    let Ok(parsed) = load_text("fuzz", &String::from_utf8_lossy(bytes), "/none".as_ref()) else {
-        return;
-    };
+    let text = String::from_utf8_lossy(bytes);
+    for key in Key::ALL {
+        // The controller reads the pattern of `allow` itself.
+        let _ = Lift::new(key, &text, Tier::Deny).map(|lift| lift.covers_text(key.op(), &text));
+    }
+    let Ok(parsed) = load_text("fuzz", &text, "/none".as_ref()) else { return };
     let context = typical_context();
     let _ = parsed.admits(&context);
     let Ok(policy) = parsed.resolve(&context) else { return };

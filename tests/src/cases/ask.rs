@@ -2,8 +2,10 @@
 
 mod answering;
 mod holding;
+mod patterns;
 mod remembering;
 mod retrying;
+mod unseen;
 
 use std::process::{Child, Command, Stdio};
 
@@ -105,8 +107,14 @@ fn listed(user: User, list: &str, agent: &Agent) -> Vec<Request> {
     entries.filter(|entry| entry["agent"] == *agent.id).cloned().map(Request).collect()
 }
 
-fn pending(agent: &Agent) -> Vec<Request> {
+pub fn pending(agent: &Agent) -> Vec<Request> {
     listed(DEV, "pending", agent)
+}
+
+/// Waits until a command of the agent is held.
+#[track_caller]
+pub fn held(agent: &Agent) -> Request {
+    wait_for("a held command", || pending(agent).into_iter().find(|r| !r.pids().is_empty()))
 }
 
 /// Waits for the request that a refused operation left.

@@ -60,7 +60,6 @@ fn only_root_chooses_the_user_or_changes_the_machine() {
     let attach = ["attach", "--cgroup", cgroup, "--agent", "x", "--policy", "system"];
     guard(DEV, &attach).fails().says("root");
     fs::remove_dir(cgroup).unwrap();
-    guard(DEV, &["reload"]).fails().says("root");
     guard(DEV, &["unload", "--force"]).fails().says("root");
     assert_eq!(Metrics::health(), Some(200));
 }

@@ -1,5 +1,6 @@
 //! The cases, by subject. Each is named after the promise that it checks.
 
+mod allow;
 mod ask;
 mod attach;
 mod cache;
@@ -21,6 +22,7 @@ mod names;
 mod network;
 mod operations;
 mod paths;
+mod personal;
 mod reporting;
 mod rig;
 mod run;

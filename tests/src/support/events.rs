@@ -21,6 +21,8 @@ pub struct Event {
     pub count: u64,
     pub reason: Option<String>,
     pub request: Option<String>,
+    pub allow: Option<String>,
+    pub advice: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

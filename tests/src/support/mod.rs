@@ -10,6 +10,7 @@ mod pair;
 mod process;
 mod scratch;
 mod server;
+mod terminal;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;
@@ -27,6 +28,7 @@ pub use rustix::io::Errno;
 pub use rustix::process::Signal;
 pub use scratch::Scratch;
 pub use server::Server;
+pub use terminal::Terminal;
 
 pub use crate::probe::{Arg, Call, Probe};
 pub use crate::registry::Needs;

@@ -16,7 +16,7 @@ use guard_protocol::paths;
 use crate::sync::lock;
 
 pub struct Library {
-    dir: PathBuf,
+    pub dir: PathBuf,
     /// The last good version of each file in the directory.
     files: Mutex<BTreeMap<String, Arc<Parsed>>>,
     presets: Mutex<HashMap<String, Arc<Parsed>>>,

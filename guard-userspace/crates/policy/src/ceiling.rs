@@ -7,7 +7,7 @@ use super::context::Context;
 use super::document::{Text, Unit};
 use super::error::Error;
 use super::expand::covers;
-use super::load::Parsed;
+use super::parsed::Parsed;
 use super::rules::Tier;
 
 impl Parsed {
@@ -23,9 +23,10 @@ impl Parsed {
     /// The first rule that widens access through one of the caller's variables, with its place.
     fn callers_grant(&self) -> Option<String> {
         self.units.iter().find_map(|unit| {
-            let mut texts = unit.document.lists.iter().flat_map(|(tier, _, texts)| {
+            let texts = unit.document.lists.iter().flat_map(|(tier, _, texts)| {
                 texts.iter().filter(move |it| it.value.starts_with('!') != (*tier == Tier::Allow))
             });
+            let mut texts = texts.chain(unit.document.excepts.iter().flat_map(|(_, texts)| texts));
             let Text { value, span } = texts.find(|text| text.value.contains("${"))?;
             Some(format!("\"{value}\" at {}:{}", unit.source.label, unit.source.line(span.start)))
         })

@@ -29,7 +29,7 @@ pub struct HostRule {
 }
 
 /// One name of a target, in the form that patterns match.
-enum TargetName<'a> {
+pub(super) enum TargetName<'a> {
     Path(Vec<&'a [u8]>, bool, Spelling),
     Abstract(&'a [u8]),
     Address(SocketAddr),
@@ -38,7 +38,7 @@ enum TargetName<'a> {
 }
 
 impl Target {
-    fn target_names(&self, spelling: Spelling) -> Vec<TargetName<'_>> {
+    pub(super) fn target_names(&self, spelling: Spelling) -> Vec<TargetName<'_>> {
         match self {
             Self::Path { names, directory } => names
                 .iter()
@@ -68,23 +68,40 @@ fn comparable(name: &str) -> String {
     normalise_host(name).unwrap_or_else(|| name.trim_end_matches('.').to_ascii_lowercase())
 }
 
-impl Rule {
-    fn covers(&self, target: &TargetName<'_>, grants: bool, restricts: bool) -> bool {
-        self.any.iter().any(|matcher| match (matcher, target) {
-            (Matcher::Path(glob), TargetName::Path(path, directory, spelling)) => {
+impl Matcher {
+    pub(super) fn covers_name(
+        &self,
+        target: &TargetName<'_>,
+        grants: bool,
+        restricts: bool,
+    ) -> bool {
+        match (self, target) {
+            (Self::Path(glob), TargetName::Path(path, directory, spelling)) => {
                 glob.may_reach(path)
                     && spelling.apply(glob, restricts).matches(path, *directory, grants)
             }
-            (Matcher::Abstract(words), TargetName::Abstract(name)) => words.matches(name),
-            (Matcher::Address(range), TargetName::Address(address)) => range.contains(*address),
-            (Matcher::Host(hosts), TargetName::Host(name, port)) => {
+            (Self::Abstract(words), TargetName::Abstract(name)) => words.matches(name),
+            (Self::Address(range), TargetName::Address(address)) => range.contains(*address),
+            (Self::Host(hosts), TargetName::Host(name, port)) => {
                 hosts.covers(name) && hosts.ports.contains(*port)
             }
-            (Matcher::Command { words, piped: needs_pipe }, TargetName::Command(line, piped)) => {
+            (Self::Command { words, piped: needs_pipe }, TargetName::Command(line, piped)) => {
                 (*piped || !needs_pipe) && words.matches(line)
             }
             _ => false,
-        })
+        }
+    }
+
+    /// Whether it covers any name of the target. `grants` is true for an allow rule.
+    pub(super) fn covers(&self, target: &Target, grants: bool) -> bool {
+        let names = target.target_names(Spelling::Exact);
+        names.iter().any(|name| self.covers_name(name, grants, !grants))
+    }
+}
+
+impl Rule {
+    fn covers(&self, target: &TargetName<'_>, grants: bool, restricts: bool) -> bool {
+        self.any.iter().any(|matcher| matcher.covers_name(target, grants, restricts))
     }
 
     fn host_ports<'a>(&'a self, name: &'a str) -> impl Iterator<Item = Ports> + 'a {
@@ -104,7 +121,7 @@ impl List {
 }
 
 /// The keys whose rules of `tier` bear on `key`: allow rules flow down, the others up.
-fn sources(tier: Tier, key: Key) -> &'static [Key] {
+pub(super) fn sources(tier: Tier, key: Key) -> &'static [Key] {
     use Key::{Command, Connect, Delete, Exec, Read, Write};
     match (tier, key) {
         (_, Command) => &[Command],
@@ -132,28 +149,50 @@ impl Resolved {
     pub fn decide_on(&self, filesystem: Option<&Filesystem>, op: Op, target: &Target) -> Decision {
         let key = match target {
             Target::Command { .. } => Some(Key::Command),
-            _ => Key::ALL.into_iter().find(|key| key.op() == op),
+            _ => Key::of(op),
         };
         let Some(key) = key else { return Decision { verdict: Some(Verdict::Deny), rule: None } };
-        let target_names = target.target_names(Spelling::of(filesystem));
-        for tier in [Tier::Deny, Tier::Ask, Tier::Allow] {
-            for &source in sources(tier, key) {
-                for list in self.lists.iter().filter(|list| list.tier == tier && list.key == source)
-                {
-                    if let Some(rule) = target_names.iter().find_map(|target| list.find(target)) {
-                        return Decision {
-                            verdict: Some(tier.verdict()),
-                            rule: Some(list.cite(rule)),
-                        };
-                    }
-                }
-            }
-        }
-        Decision { verdict: self.default_for(key).map(Tier::verdict), rule: None }
+        let mut names = target.target_names(Spelling::of(filesystem));
+        let lift =
+            |names: &[TargetName<'_>], over| self.first_rule(Tier::Allow, Some(over), key, names);
+        let decided = |tier: Tier, (list, rule): (&List, &Rule)| Decision {
+            verdict: Some(tier.verdict()),
+            rule: Some(list.cite(rule)),
+        };
+        let lifted = lift(&names, Tier::Deny);
+        // The kernel judges each name of a program by itself, and all names of a file together.
+        names.retain(|name| match key {
+            Key::Command => lift(std::slice::from_ref(name), Tier::Deny).is_none(),
+            _ => lifted.is_none(),
+        });
+        let by_rule = [Tier::Deny, Tier::Ask, Tier::Allow]
+            .into_iter()
+            .find_map(|tier| Some(decided(tier, self.first_rule(tier, None, key, &names)?)));
+        let decision = by_rule
+            .or(lifted.map(|found| decided(Tier::Allow, found)))
+            .unwrap_or(Decision { verdict: self.default_for(key).map(Tier::verdict), rule: None });
+        let answered = (decision.verdict == Some(Verdict::Ask)).then(|| lift(&names, Tier::Ask));
+        answered.flatten().map_or(decision, |found| decided(Tier::Allow, found))
+    }
+
+    /// The first rule of a tier that bears on `key` and covers one of the names.
+    pub(super) fn first_rule(
+        &self,
+        tier: Tier,
+        lifts: Option<Tier>,
+        key: Key,
+        names: &[TargetName<'_>],
+    ) -> Option<(&List, &Rule)> {
+        sources(tier, key).iter().find_map(|&source| {
+            let mut lists =
+                self.lists.iter().filter(|it| (it.tier, it.lifts, it.key) == (tier, lifts, source));
+            lists.find_map(|list| Some((list, names.iter().find_map(|name| list.find(name))?)))
+        })
     }
 
     /// The rules that cover a host name, strictest first, less the ports that `!` takes out.
-    /// Other ports get the default for `connect`.
+    /// Other ports get the default for `connect`. Approvals are among them as allow rules, and only
+    /// [`Self::decide`] tells what they win over.
     pub fn host_rules(&self, name: &str) -> Vec<HostRule> {
         let name = comparable(name);
         let mut found = Vec::new();

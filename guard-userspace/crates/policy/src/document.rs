@@ -28,6 +28,24 @@ pub(super) struct Settings {
     pub defaults: [Option<Tier>; Key::WITH_DEFAULT.len()],
 }
 
+impl Settings {
+    /// Order in `extends` never matters, so where two bases disagree the stricter one holds.
+    pub fn beside(self, other: Self) -> Self {
+        Self {
+            audit: [self.audit, other.audit].into_iter().flatten().min(),
+            defaults: std::array::from_fn(|key| self.defaults[key].max(other.defaults[key])),
+        }
+    }
+
+    /// What a file leaves unset comes from its bases.
+    pub fn over(self, bases: Self) -> Self {
+        Self {
+            audit: self.audit.or(bases.audit),
+            defaults: std::array::from_fn(|key| self.defaults[key].or(bases.defaults[key])),
+        }
+    }
+}
+
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub(super) struct Document {
     pub extends: Vec<Text>,
@@ -35,6 +53,8 @@ pub(super) struct Document {
     /// Where a ceiling lets agents work.
     pub workspaces: Option<Vec<Text>>,
     pub lists: Vec<(Tier, Key, Vec<Text>)>,
+    /// What it takes out of the deny and ask rules of the files that it extends.
+    pub excepts: Vec<(Key, Vec<Text>)>,
     /// The policy of each subagent type.
     pub subagents: Vec<(String, Text)>,
 }
@@ -44,9 +64,27 @@ pub(super) struct Document {
 pub(super) struct Unit {
     pub source: Source,
     pub document: Document,
+    /// Nobody has vouched for it, so it must widen nothing, not even by what it denies.
+    pub untrusted: bool,
 }
 
 impl Document {
+    /// Whether all that it says is in its `[deny]`.
+    pub fn only_denies(&self) -> bool {
+        let Settings { audit, defaults } = self.settings;
+        self.lists.iter().all(|(tier, _, texts)| *tier == Tier::Deny || texts.is_empty())
+            && self.excepts.iter().all(|(_, texts)| texts.is_empty())
+            && self.extends.is_empty()
+            && self.subagents.is_empty()
+            && audit.is_none()
+            && defaults.iter().all(Option::is_none)
+    }
+
+    pub fn into_denies(mut self) -> Self {
+        self.lists.retain(|(tier, ..)| *tier == Tier::Deny);
+        Self { lists: self.lists, ..Self::default() }
+    }
+
     pub fn parse(source: &Source) -> Result<Self, Error> {
         let table = DeTable::parse(&source.text).map_err(|error| {
             let place = source.place(&error.span().unwrap_or(0..0));
@@ -68,13 +106,14 @@ struct Reader<'a>(&'a Source);
 
 impl Reader<'_> {
     fn document(&self, table: &DeTable<'_>) -> Result<Document, Error> {
-        const KEYS: [&str; 9] = [
+        const KEYS: [&str; 10] = [
             "version",
             "extends",
             "mode",
             "allow",
             "ask",
             "deny",
+            "except",
             "default",
             "subagents",
             "workspaces",
@@ -94,10 +133,14 @@ impl Reader<'_> {
                     let mode = self.choice("mode", value, &["enforce", "audit"])?;
                     document.settings.audit = Some(mode == 1);
                 }
+                "except" => document.excepts = self.lists("except", value)?,
                 "default" => self.defaults(value, &mut document.settings)?,
                 "subagents" => document.subagents = self.subagents(value)?,
                 name => match Tier::ALL.into_iter().find(|tier| tier.name() == name) {
-                    Some(tier) => self.tier(tier, value, &mut document)?,
+                    Some(tier) => {
+                        let lists = self.lists(name, value)?.into_iter();
+                        document.lists.extend(lists.map(|(key, texts)| (tier, key, texts)));
+                    }
                     None => return Err(self.unknown(name, key.span(), None, &KEYS)),
                 },
             }
@@ -120,15 +163,16 @@ impl Reader<'_> {
         Err(error.at(self.0.place(&value.span())))
     }
 
-    fn tier(&self, tier: Tier, value: &Value<'_>, document: &mut Document) -> Result<(), Error> {
-        for (name, list) in self.table(tier.name(), value)? {
+    fn lists(&self, table: &str, value: &Value<'_>) -> Result<Vec<(Key, Vec<Text>)>, Error> {
+        let mut lists = Vec::new();
+        for (name, list) in self.table(table, value)? {
             let Some(key) = Key::from_name(name.get_ref()) else {
                 let keys = Key::ALL.map(Key::name);
-                return Err(self.unknown(name.get_ref(), name.span(), Some(tier.name()), &keys));
+                return Err(self.unknown(name.get_ref(), name.span(), Some(table), &keys));
             };
-            document.lists.push((tier, key, self.strings(key.name(), list)?));
+            lists.push((key, self.strings(key.name(), list)?));
         }
-        Ok(())
+        Ok(lists)
     }
 
     fn defaults(&self, value: &Value<'_>, settings: &mut Settings) -> Result<(), Error> {

@@ -17,11 +17,10 @@ pub(super) fn expand(
     variables: Variables<'_>,
     allowance: &mut Allowance,
 ) -> Result<Vec<List>, Error> {
-    let Unit { source, document } = unit;
+    let Unit { source, document, .. } = unit;
     let mut lists = Vec::new();
     for &(tier, key, ref texts) in &document.lists {
-        let file = source.label.clone();
-        let mut list = List { tier, key, file, rules: Vec::new(), exceptions: Vec::new() };
+        let mut list = List::new(tier, key, source.label.clone());
         let mut exception_spans = Vec::new();
         for text in texts {
             let exception = text.value.strip_prefix('!');
@@ -34,7 +33,7 @@ pub(super) fn expand(
                 return Err(error.at(source.place(&text.span)));
             }
             let line = source.line(text.span.start);
-            let rule = Arc::new(Rule { pattern: text.value.clone(), line, any, unfollowed: None });
+            let rule = Arc::new(Rule::new(text.value.clone(), line, any));
             if exception.is_some() {
                 list.exceptions.push(rule);
                 exception_spans.push(&text.span);
@@ -45,8 +44,33 @@ pub(super) fn expand(
         // Only with placeholders does every variable have a value.
         if let (Variables::Placeholders, Some(index)) = (variables, idle_exception(&list)) {
             let error = Error::new("this exception has no rule to take anything out of")
-                .help("`!` acts on rules of its kind in the same list and file; or use [deny]");
+                .help("`!` acts on rules of its kind in the same list and file; or use [deny], or [except]");
             return Err(error.at(source.place(exception_spans[index])));
+        }
+        lists.push(list);
+    }
+    Ok(lists)
+}
+
+/// A file's `[except]`: for each key, a deny list that has only exceptions.
+pub(super) fn expand_excepts(
+    Unit { source, document, .. }: &Unit,
+    variables: Variables<'_>,
+    allowance: &mut Allowance,
+) -> Result<Vec<List>, Error> {
+    let mut lists = Vec::new();
+    for (key, texts) in &document.excepts {
+        let mut list = List::new(Tier::Deny, *key, source.label.clone());
+        for Text { value, span } in texts {
+            let any = match value.as_str() {
+                "self" if *key == Key::Connect => Err(Error::new("`self` can only be allowed")),
+                _ if value.starts_with('!') => Err(Error::new("[except] takes no `!`")
+                    .help("each of its patterns is an exception already")),
+                _ => Matcher::parse(*key, value, variables),
+            };
+            let any = any.and_then(|any| allowance.spend(&any).map(|()| any));
+            let any = any.map_err(|error| error.at(source.place(span)))?;
+            list.exceptions.push(Rule::new(value.clone(), source.line(span.start), any).into());
         }
         lists.push(list);
     }

@@ -61,6 +61,10 @@ impl Key {
         self.op().name()
     }
 
+    pub fn of(op: Op) -> Option<Self> {
+        Self::ALL.into_iter().find(|key| key.op() == op)
+    }
+
     pub fn from_name(name: &str) -> Option<Self> {
         Self::ALL.into_iter().find(|key| key.name() == name)
     }

@@ -9,7 +9,9 @@
 //! [`Resolved::decide`] gives the same verdicts as the table by plain matching, and names the rule.
 #![forbid(unsafe_code)]
 
+mod addition;
 mod allowance;
+mod boundary;
 mod ceiling;
 mod compile;
 mod context;
@@ -22,15 +24,19 @@ mod expand;
 mod filesystem;
 mod keys;
 pub mod learn;
+mod lift;
 pub mod limits;
 mod listing;
 mod load;
+mod parsed;
 mod pattern;
+pub mod personal;
 mod presets;
 mod raw_paths;
 mod recent;
 mod resolve;
 mod rules;
+mod sample;
 mod source;
 mod spelling;
 mod stack;
@@ -41,6 +47,8 @@ mod tests;
 pub mod text;
 mod warnings;
 
+pub use addition::{Addition, absolute_spec};
+pub use boundary::Boundary;
 pub use compile::compile;
 pub use context::Context;
 pub use deadline::within;
@@ -48,8 +56,10 @@ pub use decide::{Decision, HostRule};
 pub use digest::digest;
 pub use error::Error;
 pub use filesystem::{Filesystem, Mount, locate};
+pub use lift::Lift;
 pub use listing::ListedRule;
-pub use load::{Parsed, is_name, load, load_text};
+pub use load::{is_name, load, load_text};
+pub use parsed::Parsed;
 pub use pattern::{escape_path, escape_word, normalise_host};
 pub use presets::{preset_for_command, preset_names, preset_text};
 pub use recent::Recent;

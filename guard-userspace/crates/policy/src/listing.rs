@@ -22,7 +22,15 @@ pub struct ListedRule {
 impl List {
     fn listed(&self) -> impl Iterator<Item = ListedRule> {
         let rules = self.rules.iter().map(|rule| self.spell(rule, ""));
-        rules.chain(self.exceptions.iter().map(|rule| self.spell(rule, "!")))
+        rules.chain(self.own_exceptions().map(|rule| self.spell(rule, "!")))
+    }
+
+    fn listed_as_except(&self) -> impl Iterator<Item = ListedRule> {
+        self.exceptions.iter().map(|rule| {
+            let mut listed = self.spell(rule, "");
+            listed.rule.tier = "except".into();
+            listed
+        })
     }
 
     fn spell(&self, rule: &Rule, mark: &str) -> ListedRule {
@@ -39,11 +47,13 @@ impl List {
 impl Resolved {
     /// Every rule, those of extended policies first.
     pub fn rules(&self) -> impl Iterator<Item = ListedRule> {
-        self.lists.iter().flat_map(List::listed)
+        let excepts = self.excepts.iter().flat_map(List::listed_as_except);
+        self.lists.iter().flat_map(List::listed).chain(excepts)
     }
 
     pub fn rule_count(&self) -> usize {
-        self.lists.iter().map(|list| list.rules.len() + list.exceptions.len()).sum()
+        let lists = self.lists.iter().chain(&self.excepts);
+        lists.map(|list| list.rules.len() + list.own_exceptions().count()).sum()
     }
 
     /// Each subagent type, and its policy.
@@ -59,15 +69,16 @@ impl fmt::Display for Resolved {
         writeln!(f, "# {} ({})", self.name, self.hash)?;
         writeln!(f, "# Each `!` pattern acts only on the patterns from its own file.")?;
         writeln!(f, "version = 1\nmode = \"{}\"", if self.audit { "audit" } else { "enforce" })?;
-        for tier in Tier::ALL {
-            let lists = || self.lists.iter().filter(move |list| list.tier == tier);
-            let keys: BTreeSet<Key> = lists().map(|list| list.key).collect();
+        let rules = Vec::from_iter(self.rules());
+        for table in Tier::ALL.map(Tier::name).into_iter().chain(["except"]) {
+            let rules = || rules.iter().filter(|listed| listed.rule.tier == table);
+            let keys: BTreeSet<Key> = rules().map(|listed| listed.key).collect();
             if !keys.is_empty() {
-                writeln!(f, "\n[{}]", tier.name())?;
+                writeln!(f, "\n[{table}]")?;
             }
             for key in keys {
                 writeln!(f, "{} = [", key.name())?;
-                for listed in lists().filter(|list| list.key == key).flat_map(List::listed) {
+                for listed in rules().filter(|listed| listed.key == key) {
                     let (file, line) = (printable(&listed.rule.file), listed.rule.line);
                     for pattern in &listed.resolved {
                         writeln!(f, "    {:<55} # {file}:{line}", format!("{},", quoted(pattern)))?;

@@ -1,64 +1,22 @@
 //! Finds a policy's files, and follows `extends` and `[subagents]`.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path};
 use std::sync::Arc;
 
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
-use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::allowance::Allowance;
 use super::document::{Document, Settings, Text, Unit};
 use super::error::Error;
-use super::expand::{check_workspaces, expand};
+use super::expand::{check_workspaces, expand, expand_excepts};
 use super::limits::{MAX_FILES, MAX_NAME_BYTES};
+use super::parsed::Parsed;
 use super::pattern::Variables;
-use super::presets::{preset_names, preset_text};
-use super::source::Source;
-
-/// A policy with all that it extends, free of syntax errors, and the same for every user.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Parsed {
-    name: String,
-    hash: String,
-    files: Vec<PathBuf>,
-    pub(super) settings: Settings,
-    /// Each file once, after those that it extends.
-    pub(super) units: Vec<Arc<Unit>>,
-    pub(super) subagents: BTreeMap<String, Parsed>,
-}
-
-impl Parsed {
-    pub fn name(&self) -> &str {
-        &self.name
-    }
-
-    /// The SHA-256 of the text of every file used, in hex.
-    pub fn hash(&self) -> &str {
-        &self.hash
-    }
-
-    /// The real paths of the files used. Presets have none.
-    pub fn files(&self) -> &[PathBuf] {
-        &self.files
-    }
-
-    /// Whether both were read from the same text, under the same names.
-    pub fn is_same(&self, other: &Self) -> bool {
-        let mut units = self.units.iter().zip(&other.units);
-        let mut types = self.subagents.values().zip(other.subagents.values());
-        (&self.name, &self.hash, &self.files) == (&other.name, &other.hash, &other.files)
-            && units.all(|(a, b)| a.source.label == b.source.label)
-            && types.all(|(a, b)| a.is_same(b))
-    }
-
-    /// Whether the preset `name` is this policy or a part of it.
-    pub fn extends_preset(&self, name: &str) -> bool {
-        self.units.iter().any(|unit| unit.source.label.strip_suffix(".toml") == Some(name))
-    }
-}
+use super::presets::{preset_names, preset_of_label, preset_text};
+use super::source::{SavedFile, Source};
 
 /// Whether `spec` is a policy's name, rather than a path.
 pub fn is_name(spec: &str) -> bool {
@@ -67,13 +25,32 @@ pub fn is_name(spec: &str) -> bool {
 
 /// Loads a file, or the policy of that name: `policy_dir`/NAME.toml, else the preset.
 pub fn load(spec: &str, policy_dir: &Path) -> Result<Parsed, Error> {
-    let mut loader = Loader::new(policy_dir);
-    let unit = if is_name(spec) {
-        loader.named(spec, Path::new(""), &[])?
-    } else {
-        loader.file(Path::new(spec))?
-    };
-    loader.policy(spec, &unit, &[])
+    Loader::new(policy_dir).load(spec)
+}
+
+/// As [`load`], and also returns a copy of each file that it read outside `policy_dir`.
+pub(super) fn load_and_save(spec: &str, policy_dir: &Path) -> Result<Vec<SavedFile>, Error> {
+    let mut loader = Loader { copies: Copies::Save(Vec::new()), ..Loader::new(policy_dir) };
+    loader.load(spec)?;
+    Ok(if let Copies::Save(files) = loader.copies { files } else { Vec::new() })
+}
+
+/// As [`load`], but outside `policy_dir` it reads only these copies.
+pub(super) fn load_saved(
+    spec: &str,
+    files: &[SavedFile],
+    policy_dir: &Path,
+) -> Result<Parsed, Error> {
+    Loader { copies: Copies::Use(files), ..Loader::new(policy_dir) }.load(spec)
+}
+
+/// Parses and checks one file.
+pub(super) fn parse_unit(source: Source, allowance: &mut Allowance) -> Result<Unit, Error> {
+    let unit = Unit { document: Document::parse(&source)?, source, untrusted: false };
+    expand(&unit, Variables::Placeholders, allowance)?;
+    expand_excepts(&unit, Variables::Placeholders, allowance)?;
+    check_workspaces(&unit)?;
+    Ok(unit)
 }
 
 /// Loads a policy that is held in memory, as if from a file `name`.toml.
@@ -91,6 +68,14 @@ type Types = BTreeMap<String, (Text, Arc<Unit>)>;
 struct Merged {
     settings: Settings,
     types: Types,
+    /// The places in the walk's `done` of the file and of all that it extends.
+    units: BTreeSet<usize>,
+}
+
+enum Copies<'a> {
+    None,
+    Save(Vec<SavedFile>),
+    Use(&'a [SavedFile]),
 }
 
 /// One policy's walk over `extends`.
@@ -106,11 +91,22 @@ struct Loader<'a> {
     units: HashMap<String, Arc<Unit>>,
     visits: usize,
     allowance: Allowance,
+    copies: Copies<'a>,
 }
 
 impl<'a> Loader<'a> {
     fn new(policy_dir: &'a Path) -> Self {
-        Self { policy_dir, units: HashMap::new(), visits: 0, allowance: Allowance::default() }
+        let (units, allowance) = Default::default();
+        Self { policy_dir, units, visits: 0, allowance, copies: Copies::None }
+    }
+
+    fn load(&mut self, spec: &str) -> Result<Parsed, Error> {
+        let unit = if is_name(spec) {
+            self.named(spec, Path::new(""), &[])?
+        } else {
+            self.file(Path::new(spec))?
+        };
+        self.policy(spec, &unit, &[])
     }
 
     /// `outer` holds the subagent types of the policies above this one.
@@ -120,8 +116,11 @@ impl<'a> Loader<'a> {
             return Err(Error::new(message));
         }
         let mut walk = Walk::default();
-        let Merged { settings, types } = self.visit(top, &mut walk)?;
-        let units: Vec<_> = walk.done.into_iter().map(|(unit, _)| unit).collect();
+        let Merged { settings, types, .. } = self.visit(top, &mut walk)?;
+        let split = |(index, (unit, merged)): (usize, (Arc<Unit>, Merged))| {
+            (unit, Vec::from_iter(merged.units.into_iter().filter(|&base| base != index)))
+        };
+        let (units, bases): (Vec<_>, Vec<_>) = walk.done.into_iter().enumerate().map(split).unzip();
         let mut files: Vec<_> = units.iter().filter_map(|unit| unit.source.path.clone()).collect();
         let mut hash = Sha256::new();
         for unit in &units {
@@ -143,7 +142,7 @@ impl<'a> Loader<'a> {
         files.sort();
         files.dedup();
         let hash = hex::encode(hash.finalize());
-        Ok(Parsed { name: name_of(spec), hash, files, settings, units, subagents })
+        Ok(Parsed { name: name_of(spec), hash, files, settings, units, bases, subagents })
     }
 
     fn visit(&mut self, unit: &Arc<Unit>, walk: &mut Walk) -> Result<Merged, Error> {
@@ -159,8 +158,8 @@ impl<'a> Loader<'a> {
         if self.visits > MAX_FILES {
             return Err(Error::new(format!("the policy loads more than {MAX_FILES} files")));
         }
-        let Unit { source, document } = &**unit;
-        let mut own = Merged { settings: document.settings, types: Types::new() };
+        let Unit { source, document, .. } = &**unit;
+        let mut own = Merged { settings: document.settings, ..Merged::default() };
         for (kind, spec) in &document.subagents {
             let policy = self.find(&spec.value, source, &[]);
             let policy = policy.map_err(|error| error.at(source.place(&spec.span)))?;
@@ -176,6 +175,7 @@ impl<'a> Loader<'a> {
         }
         walk.open.pop();
         own.inherit(bases);
+        own.units.insert(walk.done.len());
         walk.done.push((unit.clone(), own.clone()));
         Ok(own)
     }
@@ -184,7 +184,7 @@ impl<'a> Loader<'a> {
     fn find(&mut self, spec: &str, from: &Source, open: &[Arc<Unit>]) -> Result<Arc<Unit>, Error> {
         let directory = from.path.as_deref().and_then(Path::parent).unwrap_or(Path::new(""));
         // A preset means the same on every host, so it only ever extends presets.
-        let from_preset = from.label.strip_suffix(".toml").and_then(preset_text).is_some();
+        let from_preset = preset_of_label(&from.label).is_some();
         match preset_text(spec) {
             Some(text) if from_preset => self.preset(spec, text),
             _ if is_name(spec) => self.named(spec, directory, open),
@@ -223,7 +223,24 @@ impl<'a> Loader<'a> {
     }
 
     fn file(&mut self, path: &Path) -> Result<Arc<Unit>, Error> {
-        self.parse(Source::read(path)?)
+        let climbs = path.components().any(|it| it == Component::ParentDir);
+        let source = match &mut self.copies {
+            // Root's files are read anew each time, so that root's `reload` reaches every agent.
+            _ if path.starts_with(self.policy_dir) && !climbs => Source::read(path)?,
+            Copies::None => Source::read(path)?,
+            Copies::Save(files) => {
+                let source = Source::read(path)?;
+                if files.iter().all(|file| file.path != path) {
+                    files.push(SavedFile::of(path, &source));
+                }
+                source
+            }
+            Copies::Use(files) => {
+                let missing = || Error::new(format!("no copy of {} was kept", path.display()));
+                files.iter().find(|file| file.path == path).ok_or_else(missing)?.source()
+            }
+        };
+        self.parse(source)
     }
 
     fn parse(&mut self, source: Source) -> Result<Arc<Unit>, Error> {
@@ -233,22 +250,16 @@ impl<'a> Loader<'a> {
         if self.units.len() == MAX_FILES {
             return Err(Error::new(format!("the policy loads more than {MAX_FILES} files")));
         }
-        let unit = Arc::new(Unit { document: Document::parse(&source)?, source });
-        expand(&unit, Variables::Placeholders, &mut self.allowance)?;
-        check_workspaces(&unit)?;
+        let unit = Arc::new(parse_unit(source, &mut self.allowance)?);
         self.units.insert(unit.source.label.clone(), unit.clone());
         Ok(unit)
     }
 }
 
 impl Merged {
-    /// Order in `extends` never matters, so where two bases disagree the stricter one holds.
     fn add_sibling(&mut self, other: Self, overridden: &Types) -> Result<(), Error> {
-        self.settings.audit =
-            [self.settings.audit, other.settings.audit].into_iter().flatten().min();
-        for (ours, theirs) in self.settings.defaults.iter_mut().zip(other.settings.defaults) {
-            *ours = theirs.max(*ours);
-        }
+        self.settings = self.settings.beside(other.settings);
+        self.units.extend(other.units);
         for (kind, theirs) in other.types {
             let ours = self.types.entry(kind.clone()).or_insert_with(|| theirs.clone());
             if !Arc::ptr_eq(&ours.1, &theirs.1) && !overridden.contains_key(&kind) {
@@ -260,10 +271,8 @@ impl Merged {
     }
 
     fn inherit(&mut self, bases: Self) {
-        self.settings.audit = self.settings.audit.or(bases.settings.audit);
-        for (ours, theirs) in self.settings.defaults.iter_mut().zip(bases.settings.defaults) {
-            *ours = ours.or(theirs);
-        }
+        self.settings = self.settings.over(bases.settings);
+        self.units = bases.units;
         for (kind, policy) in bases.types {
             self.types.entry(kind).or_insert(policy);
         }

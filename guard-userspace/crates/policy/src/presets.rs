@@ -18,3 +18,8 @@ pub fn preset_for_command(base_name: &str) -> &'static str {
         .find(|name| *name == base_name)
         .unwrap_or("workspace")
 }
+
+/// The preset that messages and events call `label`. A file's label has its directory.
+pub(super) fn preset_of_label(label: &str) -> Option<&str> {
+    label.strip_suffix(".toml").filter(|name| preset_text(name).is_some())
+}

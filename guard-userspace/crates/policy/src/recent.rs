@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::context::Context;
 use super::error::Error;
-use super::load::Parsed;
+use super::parsed::Parsed;
 use super::rules::Resolved;
 use super::symlinks::Symlinks;
 

@@ -10,10 +10,10 @@ use super::allowance::Allowance;
 use super::context::Context;
 use super::digest::{Json, Memo};
 use super::error::Error;
-use super::expand::expand;
-use super::load::Parsed;
+use super::expand::{expand, expand_excepts};
+use super::parsed::Parsed;
 use super::pattern::{Matcher, Variables};
-use super::rules::{Resolved, Rule, Tier};
+use super::rules::{List, Resolved, Rule, Tier};
 use super::symlinks::Symlinks;
 use super::target::Target;
 
@@ -40,22 +40,34 @@ impl Parsed {
         symlinks: &mut Symlinks,
         allowance: &mut Allowance,
     ) -> Result<Resolved, Error> {
-        let mut lists = Vec::new();
+        let (mut by_unit, mut excepts) = (Vec::new(), Vec::new());
         for unit in &self.units {
-            lists.extend(expand(unit, Variables::Of(context), allowance)?);
+            by_unit.push(expand(unit, Variables::Of(context), allowance)?);
         }
+        for (unit, bases) in self.units.iter().zip(&self.bases) {
+            for except in expand_excepts(unit, Variables::Of(context), allowance)? {
+                for &base in bases {
+                    take_out(&except, by_unit.get_mut(base).into_iter().flatten(), allowance)?;
+                }
+                excepts.push(except);
+            }
+        }
+        // Untrusted files come last.
+        let trusted = self.units.iter().zip(&by_unit).take_while(|(unit, _)| !unit.untrusted);
+        let trusted_lists = trusted.map(|(_, lists)| lists.len()).sum();
         let mut policy = Resolved {
             name: self.name().to_owned(),
             hash: self.hash().to_owned(),
             files: self.files().to_vec(),
             audit: self.settings.audit.unwrap_or(false),
             defaults: self.settings.defaults.map(|tier| tier.unwrap_or(Tier::Deny)),
-            lists,
+            lists: by_unit.into_iter().flatten().collect(),
+            excepts,
             subagents: BTreeMap::new(),
             digest: Memo::default(),
             json: Json::default(),
         };
-        follow_symlinks(&mut policy, symlinks)?;
+        follow_symlinks(&mut policy, trusted_lists, symlinks)?;
         for (kind, parsed) in &self.subagents {
             let resolved = parsed.resolve_with(context, symlinks, allowance)?;
             policy.subagents.insert(kind.clone(), resolved);
@@ -64,13 +76,36 @@ impl Parsed {
     }
 }
 
+/// Makes the patterns of an `[except]` exceptions of the deny and ask lists of its key.
+fn take_out<'a>(
+    except: &List,
+    lists: impl Iterator<Item = &'a mut List>,
+    allowance: &mut Allowance,
+) -> Result<(), Error> {
+    for list in lists.filter(|list| list.tier != Tier::Allow && list.key == except.key) {
+        for rule in &except.exceptions {
+            allowance.spend(&rule.any)?;
+            list.exceptions.push(Rule { foreign: true, ..Rule::clone(rule) }.into());
+        }
+    }
+    Ok(())
+}
+
 /// Gives each rule the names that its symlinks lead to.
 ///
 /// A rule that widens access must not follow a link that the agent could have planted in an earlier
 /// run. Where the agent can write depends on links too, so that is judged with all of them followed.
 /// A rule that narrows access must not miss a link, so a path that can't be looked at is an error.
-fn follow_symlinks(policy: &mut Resolved, symlinks: &mut Symlinks) -> Result<(), Error> {
+///
+/// Only the first `trusted_lists` can protect a link: a cloned repository could bring both the link
+/// and the deny rule.
+fn follow_symlinks(
+    policy: &mut Resolved,
+    trusted_lists: usize,
+    symlinks: &mut Symlinks,
+) -> Result<(), Error> {
     let mut widest = policy.clone();
+    widest.lists.truncate(trusted_lists);
     for list in &mut widest.lists {
         for rule in list.rules.iter_mut().chain(&mut list.exceptions) {
             add_names(rule, symlinks, |_| true);
@@ -82,7 +117,7 @@ fn follow_symlinks(policy: &mut Resolved, symlinks: &mut Symlinks) -> Result<(),
             widest.decide(Op::Write, &Target::file(link)).verdict != Some(Verdict::Allow)
         })
     };
-    for list in &mut policy.lists {
+    for list in policy.lists.iter_mut().chain(&mut policy.excepts) {
         let (widening, narrowing) = match list.tier {
             Tier::Allow => (&mut list.rules, &mut list.exceptions),
             Tier::Ask | Tier::Deny => (&mut list.exceptions, &mut list.rules),

@@ -1,6 +1,7 @@
 //! A resolved policy: plain rules, with no variable, brace or symlink left in them.
 
 use std::collections::BTreeMap;
+use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -14,7 +15,11 @@ use super::error::Error;
 pub use super::keys::{Key, Tier};
 use super::limits::{MAX_FILES, MAX_NAME_BYTES, MAX_PATTERN_BYTES};
 use super::pattern::Matcher;
+use super::presets::preset_of_label;
 use crate::text::printable;
+
+/// For each file, a list for each key in its four tables; and as many again for approvals.
+const MAX_LISTS: usize = 2 * MAX_FILES * 4 * Key::ALL.len();
 
 /// The rule behind a verdict.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -24,6 +29,28 @@ pub struct RuleRef {
     pub pattern: String,
     pub file: String,
     pub line: u32,
+}
+
+impl RuleRef {
+    /// Whether it stands for a person's approval, and for no line of a file.
+    pub fn is_approval(&self) -> bool {
+        self.line == 0
+    }
+
+    /// The name of the preset that has the rule.
+    pub fn preset(&self) -> Option<&str> {
+        preset_of_label(&self.file)
+    }
+}
+
+impl fmt::Display for RuleRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { tier, pattern, file, line } = self;
+        match self.is_approval() {
+            true => write!(f, "{tier} \"{pattern}\" by {file}"),
+            false => write!(f, "{tier} \"{pattern}\" at {file}:{line}"),
+        }
+    }
 }
 
 /// A policy for one user and workspace. It may come from an untrusted client: see
@@ -37,6 +64,9 @@ pub struct Resolved {
     /// By [`Key`].
     pub(super) defaults: [Tier; Key::WITH_DEFAULT.len()],
     pub(super) lists: Vec<List>,
+    /// Each `[except]` as written. It acts through its copies among the exceptions of `lists`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) excepts: Vec<List>,
     pub(super) subagents: BTreeMap<String, Resolved>,
     #[serde(skip)]
     pub(super) digest: Memo<[u8; 32]>,
@@ -46,10 +76,9 @@ pub struct Resolved {
 
 impl Hash for Resolved {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
-        let Self { name, hash, files, audit, defaults, lists, subagents, digest: memo, json: _ } =
-            self;
-        let whole = (name, hash, files, audit, defaults, lists, subagents);
-        hasher.write(memo.0.get_or_init(|| digest(&whole)));
+        let Self { name, hash, files, audit, defaults, lists, excepts, subagents, .. } = self;
+        let whole = (name, hash, files, audit, defaults, lists, excepts, subagents);
+        hasher.write(self.digest.0.get_or_init(|| digest(&whole)));
     }
 }
 
@@ -61,6 +90,9 @@ pub(super) struct List {
     pub file: String,
     pub rules: Vec<Arc<Rule>>,
     pub exceptions: Vec<Arc<Rule>>,
+    /// For the allow list of a [`Lift`](super::Lift): the strictest tier that it wins over.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub lifts: Option<Tier>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -73,9 +105,27 @@ pub(super) struct Rule {
     /// A symlink that it didn't follow, because the agent could have made it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unfollowed: Option<String>,
+    /// It is an exception that comes from another file's `[except]`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub foreign: bool,
+}
+
+impl Rule {
+    pub fn new(pattern: String, line: u32, any: Vec<Matcher>) -> Self {
+        Self { pattern, line, any, unfollowed: None, foreign: false }
+    }
 }
 
 impl List {
+    pub fn new(tier: Tier, key: Key, file: String) -> Self {
+        Self { tier, key, file, rules: Vec::new(), exceptions: Vec::new(), lifts: None }
+    }
+
+    /// The exceptions that stand in its own file.
+    pub fn own_exceptions(&self) -> impl Iterator<Item = &Arc<Rule>> {
+        self.exceptions.iter().filter(|rule| !rule.foreign)
+    }
+
     pub fn cite(&self, rule: &Rule) -> RuleRef {
         RuleRef {
             tier: self.tier.name().to_owned(),
@@ -130,6 +180,18 @@ impl Resolved {
             || self.lists.iter().any(|list| list.tier == Tier::Ask && !list.rules.is_empty())
     }
 
+    /// Whether it, or the policy of a subagent type, has a program wait for an answer.
+    pub fn asks_to_run(&self) -> bool {
+        let asks = |list: &List| {
+            list.tier == Tier::Ask
+                && matches!(list.key, Key::Exec | Key::Command)
+                && !list.rules.is_empty()
+        };
+        !self.audit
+            && (self.default_for(Key::Exec) == Some(Tier::Ask) || self.lists.iter().any(asks))
+            || self.subagents.values().any(Self::asks_to_run)
+    }
+
     /// The rule `self`, if the policy has it.
     pub fn self_rule(&self) -> Option<RuleRef> {
         self.lists.iter().find_map(|list| {
@@ -167,8 +229,10 @@ impl Resolved {
         require(self.files.len() <= MAX_FILES, "number of files")?;
         let is_path = |file: &PathBuf| file.is_absolute() && fits(file.as_os_str().len());
         require(self.files.iter().all(is_path), "file")?;
-        require(self.lists.len() <= MAX_FILES * Tier::ALL.len() * Key::ALL.len(), "list count")?;
-        for list in &self.lists {
+        let lists = self.lists.iter().chain(&self.excepts);
+        require(lists.clone().count() <= MAX_LISTS, "list count")?;
+        for list in lists {
+            require(list.lifts.is_none() || list.tier == Tier::Allow, "approval")?;
             require(fits(list.file.len()), "file")?;
             for (rules, except) in [(&list.rules, false), (&list.exceptions, true)] {
                 for rule in rules {

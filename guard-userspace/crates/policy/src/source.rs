@@ -25,6 +25,26 @@ pub(super) struct Source {
     line_starts: Vec<usize>,
 }
 
+/// A policy file as it once was. Scope records and records of trust hold these.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub(super) struct SavedFile {
+    /// The path by which the policy named it.
+    pub path: PathBuf,
+    pub real: Option<PathBuf>,
+    pub text: String,
+}
+
+impl SavedFile {
+    pub fn of(path: &Path, source: &Source) -> Self {
+        Self { path: path.into(), real: source.path.clone(), text: source.text.clone() }
+    }
+
+    pub fn source(&self) -> Source {
+        let label = self.real.as_ref().unwrap_or(&self.path).display().to_string();
+        Source::new(label, self.real.clone(), &self.text)
+    }
+}
+
 impl Source {
     pub fn new(label: String, path: Option<PathBuf>, text: &str) -> Self {
         let text = text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n");

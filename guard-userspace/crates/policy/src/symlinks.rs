@@ -56,7 +56,7 @@ impl Entry {
 /// The symlinks on a path.
 pub(super) struct Route {
     pub hops: Vec<Hop>,
-    real: PathBuf,
+    pub real: PathBuf,
     /// The first place at which a link may have been missed, and why.
     pub unknown: Option<(PathBuf, io::Error)>,
 }

@@ -1,13 +1,16 @@
-//! Finds grants that give the boundary away, by asking the policy about the usual ways out.
+//! Finds grants that give the boundary away, and rules that do nothing.
 
 use std::path::Path;
 
 use guard_common::verdict::{Op, Verdict};
 use serde::Serialize;
 
+use super::boundary::{LAUNCHES, WAYS_OUT};
 use super::context::Context;
 use super::pattern::Matcher;
-use super::rules::{Key, List, Resolved, Tier};
+use super::presets::preset_of_label;
+use super::rules::{Key, List, Resolved, Rule, Tier};
+use super::spelling::Spelling;
 use super::target::Target;
 use crate::rules::RuleRef;
 
@@ -18,47 +21,8 @@ pub struct Warning {
     pub rule: Option<RuleRef>,
 }
 
-/// Targets, and what an agent gains by them. `GIT` is the workspace's repository.
-const WAYS_OUT: &[(Op, &[&str], &str)] = &[
-    (
-        Op::Write,
-        &["~/.bashrc", "~/.profile", "~/.zshrc", "~/.gitconfig", "~/.config/fish/config.fish"],
-        "your own shell or git runs it, outside the guard",
-    ),
-    (
-        Op::Write,
-        &["~/.config/systemd/user/any.service", "~/.config/autostart/any.desktop"],
-        "your next login runs it, outside the guard",
-    ),
-    (
-        Op::Write,
-        &["~/.local/bin/ls", "~/bin/ls", "~/.cargo/bin/cargo"],
-        "it is on your PATH, outside the guard",
-    ),
-    (Op::Write, &["~/.ssh/authorized_keys"], "it grants logins outside the guard"),
-    (Op::Write, &["GIT/hooks/pre-commit", "GIT/config"], "your own git runs it, outside the guard"),
-    (
-        Op::Write,
-        &["/etc/cron.d/any", "/etc/ld.so.preload", "/usr/bin/ls", "/usr/local/bin/ls"],
-        "only file permissions keep the agent from changing the system",
-    ),
-    (
-        Op::Read,
-        &["~/.ssh/id_ed25519", "~/.aws/credentials", "~/.kube/config", "~/.git-credentials"],
-        "it holds credentials (the preset `secrets` denies it)",
-    ),
-    (
-        Op::Connect,
-        &["127.0.0.1:2375", "127.0.0.1:22"],
-        "that server starts processes outside the guard",
-    ),
-    (Op::Connect, &["169.254.169.254:80"], "a cloud's metadata service hands out credentials"),
-    (
-        Op::Connect,
-        &["unix:/tmp/.X11-unix/X0", "unix:@/tmp/.X11-unix/X0"],
-        "an X client can type into your other windows",
-    ),
-];
+/// Allow rules that are compared with the denies. A generated policy may have a hundred times as many.
+const MAX_COMPARED_RULES: usize = 1000;
 
 /// Sockets whose servers start processes for their clients. Others of the same name count too.
 const LAUNCHERS: &[&str] = &[
@@ -85,23 +49,51 @@ impl Resolved {
                 warnings.push(Warning { message, rule: decision.rule });
             }
         };
-        for &(op, targets, why) in WAYS_OUT {
-            for text in targets.iter().filter_map(|target| in_context(target, context)) {
-                probe(op, &text, why);
+        for way in WAYS_OUT {
+            for text in way.examples.iter().filter_map(|target| in_context(target, context)) {
+                probe(way.key.op(), &text, way.why);
             }
         }
         let uid = rustix::process::getuid().as_raw().to_string();
         let usual = LAUNCHERS.iter().map(|path| path.replace("UID", &uid));
         for path in self.named_launchers().chain(usual) {
-            probe(
-                Op::Connect,
-                &format!("unix:{path}"),
-                "its server starts processes outside the guard",
-            );
+            probe(Op::Connect, &format!("unix:{path}"), LAUNCHES);
         }
-        warnings.extend(self.lists.iter().flat_map(unfollowed));
+        warnings.extend(self.lists.iter().chain(&self.excepts).flat_map(unfollowed));
+        warnings.extend(self.overruled());
         warnings.extend(context.warning().map(|message| Warning { message, rule: None }));
         warnings
+    }
+
+    /// The deny rule that covers all that `rule`, of a list for `key`, typically stands for.
+    fn overruling(&self, key: Key, rule: &Rule) -> Option<(&List, &Rule)> {
+        let deny = |sample: Target| {
+            self.first_rule(Tier::Deny, None, key, &sample.target_names(Spelling::Exact))
+        };
+        let denies: Option<Vec<_>> = rule.any.iter().flat_map(Matcher::samples).map(deny).collect();
+        denies?.into_iter().next()
+    }
+
+    /// The allow rules and `[except]` patterns of a person's own files that a deny makes useless.
+    fn overruled(&self) -> impl Iterator<Item = Warning> {
+        let own = |list: &&List| preset_of_label(&list.file).is_none();
+        let allows = self.lists.iter().filter(own).filter(|list| list.tier == Tier::Allow);
+        let allows = allows.flat_map(|list| list.rules.iter().map(move |rule| (list, rule)));
+        let excepts = self.excepts.iter().filter(own);
+        let excepts = excepts.flat_map(|list| list.exceptions.iter().map(move |rule| (list, rule)));
+        excepts.chain(allows).take(MAX_COMPARED_RULES).filter_map(|(list, rule)| {
+            let (denying, deny) = self.overruling(list.key, rule)?;
+            let (pattern, key) = (toml::Value::from(&*rule.pattern), denying.key.name());
+            let remedy = if denying.file == list.file {
+                "to lift that, add it there with `!` in front".to_owned()
+            } else if list.tier == Tier::Deny && list.key == denying.key {
+                "[except] acts only on the files that its own file extends".to_owned()
+            } else {
+                format!("to lift that, write {key} = [{pattern}] under [except]")
+            };
+            let message = format!("it has no effect, since {} wins: {remedy}", denying.cite(deny));
+            Some(Warning { message, rule: Some(list.cite(rule)) })
+        })
     }
 
     fn named_launchers(&self) -> impl Iterator<Item = String> {
@@ -127,7 +119,7 @@ fn in_context(target: &str, context: &Context) -> Option<String> {
 }
 
 fn unfollowed(list: &List) -> impl Iterator<Item = Warning> {
-    list.rules.iter().chain(&list.exceptions).filter_map(|rule| {
+    list.rules.iter().chain(list.own_exceptions()).filter_map(|rule| {
         let link = rule.unfollowed.as_ref()?;
         let message = format!(
             "the symlink {link} is not followed, since the policy lets the agent replace it: \

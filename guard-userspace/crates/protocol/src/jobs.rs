@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use guard_policy::{Context, Filesystem, Parsed, Resolved, Stack};
+use guard_policy::{Addition, Context, Filesystem, Parsed, Resolved, Stack};
 use serde::{Deserialize, Serialize};
 
 /// For a worker that runs as the agent's user. It gives a `Result` of a [`Resolution`].
@@ -14,6 +14,8 @@ pub struct Resolve {
     pub number: usize,
     /// The policy, if the number is new.
     pub policy: Option<Arc<Parsed>>,
+    /// What extends it, and where names among those are looked up.
+    pub additions: Option<(Vec<Addition>, PathBuf)>,
     pub context: Context,
     pub ceiling: Option<AsCeiling>,
     /// The digests of results that the controller still has.

@@ -7,9 +7,9 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use crate::approvals;
+use crate::approvals::{self, Owner};
 use crate::events::Event;
-use guard_policy::{Context, Resolved};
+use guard_policy::{Addition, Context, Key, Resolved};
 
 /// The longest request. It fits the largest policy.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -23,11 +23,38 @@ pub enum PolicyChoice {
     Given(Arc<Resolved>),
 }
 
+/// How a policy was chosen, so that `reload` can read the same files again. Scope records hold it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Recipe {
+    /// A name, or a file's absolute path.
+    pub policy: String,
+    /// The same, for each of `--with`.
+    pub with: Vec<String>,
+    /// Whether the user's and the project's files come on top.
+    pub personal: bool,
+}
+
+/// Whether a run has a listener, which keeps a command's shell from seeing that it waits.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Listener {
+    /// Not yet. If the policy needs one, the controller says so and guards nothing.
+    OnDemand,
+    Running,
+    Absent,
+}
+
 /// What `run` and `attach` have in common.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct NewAgent {
     pub id: String,
     pub policy: PolicyChoice,
+    /// What extends the policy. A given one has them in it already.
+    pub additions: Vec<Addition>,
+    pub recipe: Recipe,
+    /// Where the user's own policy and records of trust really lie. The agent may not write there.
+    pub protected: Vec<PathBuf>,
+    pub listener: Listener,
     /// The policy's file, which `reload` reads again if root gave it and owns it.
     pub file: Option<PathBuf>,
     pub context: Context,
@@ -66,7 +93,8 @@ impl Filter {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Guards a child of the caller. The answer is its serial, and then its events follow.
+    /// Guards a child of the caller, or of its listener. The answer is its serial, and then its
+    /// events follow; or nothing, if it must be started again with a listener.
     Run {
         agent: NewAgent,
         child: u32,
@@ -93,7 +121,30 @@ pub enum Request {
         id: String,
         subagent: Option<String>,
     },
+    /// Root's policies.
     Reload,
+    /// Gives a [`Launched`] for each running agent whose policy the caller chose.
+    Launches,
+    /// Gives such an agent its policy as the caller has read it again. The answer is any warnings.
+    Reapply {
+        serial: u32,
+        agent: NewAgent,
+    },
+    /// Gives the stack and the context of the owner's newest running agent, if there is one.
+    Owned(Owner),
+    /// Gives an [`Outcome`](approvals::Outcome) for each pattern.
+    Allow {
+        owner: Owner,
+        key: Key,
+        patterns: Vec<String>,
+        time: Option<Duration>,
+    },
+    /// Answers a request, and all others that the pattern matches. Gives an outcome.
+    AllowPattern {
+        id: String,
+        pattern: String,
+        time: Option<Duration>,
+    },
     Kill {
         id: String,
     },
@@ -137,6 +188,15 @@ pub enum Reply {
         denials: u64,
         last: bool,
     },
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Launched {
+    pub serial: u32,
+    pub id: String,
+    pub uid: u32,
+    pub context: Context,
+    pub recipe: Recipe,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

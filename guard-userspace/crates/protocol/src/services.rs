@@ -7,6 +7,7 @@ use std::net::{IpAddr, SocketAddr};
 use serde::{Deserialize, Serialize};
 
 use crate::approvals::{Answer, Telegram};
+use crate::events::Query;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -50,7 +51,8 @@ pub enum MetricsRequest {
     Faults,
 }
 
-/// Each gives `None` unless its ticket or token is valid.
+/// Each gives `None` unless its ticket or token is valid. `seen` is the `clock` of the state on
+/// which a person clicked: a click that was held up on its way does nothing.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum PageRequest {
@@ -59,7 +61,13 @@ pub enum PageRequest {
     /// Gives all that the page shows.
     State { token: String },
     /// Gives an [`Outcome`](crate::approvals::Outcome).
-    Answer { token: String, id: String, answer: Answer },
+    Answer { token: String, id: String, answer: Answer, seen: Option<u64> },
+    /// Approves the pattern that a request offers. Gives an outcome.
+    AllowPattern { token: String, id: String, seen: u64 },
+    /// Gives [`Denials`](crate::events::Denials).
+    Denials { token: String, query: Query },
+    /// Does what the `allow` command of a denial's row would. Gives an outcome.
+    Allow { token: String, id: String, seen: u64 },
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -19,6 +19,7 @@ pub struct Status {
     pub parent: u32,
     /// Real, effective, saved and filesystem.
     pub uids: Vec<u32>,
+    /// By a signal, or by a tracer.
     pub is_stopped: bool,
 }
 
@@ -71,7 +72,7 @@ impl Process {
         Ok(Status {
             parent: status.ppid as u32,
             uids: vec![status.ruid, status.euid, status.suid, status.fuid],
-            is_stopped: status.state.starts_with('T'),
+            is_stopped: status.state.starts_with(['T', 't']),
         })
     }
 

@@ -8,9 +8,14 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 use std::time::Duration;
 
+use anyhow::Context;
 use serde::de::DeserializeOwned;
 
-use guard_protocol::approvals::{Answer, Call, Listing, Outcome};
+use super::allow::Agent;
+use guard_policy::{Key, Tier};
+use guard_protocol::Client;
+use guard_protocol::approvals::{Answer, Call, Listing, Outcome, Owner};
+use guard_protocol::requests::Request;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
@@ -42,6 +47,12 @@ enum Command {
         #[arg(long = "for", value_name = "TIME", conflicts_with = "once")]
         #[arg(value_parser = humantime::parse_duration)]
         duration: Option<Duration>,
+        /// Allow all that this matches, such as 'git commit *' or '~/notes/**'
+        #[arg(long, value_name = "PATTERN", conflicts_with = "once")]
+        pattern: Option<String>,
+        /// Even if the pattern gives the boundary away
+        #[arg(long, requires = "pattern")]
+        force: bool,
     },
     /// Deny a request
     Deny {
@@ -62,6 +73,10 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         Command::List { json, reveal } => list(json, reveal)?,
         Command::Watch => return watch::run(),
         Command::Allow { id, once: true, .. } => answer(id, Answer::Once)?,
+        Command::Allow { id, duration, pattern: Some(pattern), force, .. } => {
+            let pattern = vet(&id, pattern, force)?;
+            allow_pattern(id, pattern, duration)?
+        }
         Command::Allow { id, duration, .. } => {
             answer(id, duration.map_or(Answer::Allow, |time| Answer::For(time.as_secs())))?
         }
@@ -92,7 +107,10 @@ fn list(json: bool, reveal: bool) -> anyhow::Result<String> {
 
 /// Sends an answer, and says what it did.
 fn answer(id: String, answer: Answer) -> anyhow::Result<String> {
-    let Outcome { summary, applied, .. } = call(Call::Answer { id, answer })?;
+    report(call(Call::Answer { id, answer })?, answer)
+}
+
+fn report(Outcome { summary, applied, .. }: Outcome, answer: Answer) -> anyhow::Result<String> {
     anyhow::ensure!(
         applied,
         "{} is {}, but the kernel doesn't have that yet; see the daemon's log",
@@ -100,4 +118,25 @@ fn answer(id: String, answer: Answer) -> anyhow::Result<String> {
         answer.describe()
     );
     Ok(format!("{} {}: {} {}", summary.id, answer.describe(), summary.op, summary.target))
+}
+
+/// A pattern for a request, as the controller takes it.
+fn vet(id: &str, pattern: String, force: bool) -> anyhow::Result<String> {
+    let Listing { pending, .. } = call(Call::List { reveal: false, after: None })?;
+    // If there is no such request, the controller says what became of it.
+    let Some(request) = pending.into_iter().map(|it| it.summary).find(|it| it.id == id) else {
+        return Ok(pattern);
+    };
+    let key = Key::from_name(&request.op).context("no policy rules on that")?;
+    let owner = Owner {
+        uid: request.uid,
+        agent: request.agent,
+        workspace: request.workspace.map(Into::into),
+    };
+    Ok(Agent::of(&owner)?.vet((key, &pattern, Tier::Ask), force)?.pattern().to_owned())
+}
+
+fn allow_pattern(id: String, pattern: String, time: Option<Duration>) -> anyhow::Result<String> {
+    let outcome = Client::connect()?.call(&Request::AllowPattern { id, pattern, time })?;
+    report(outcome, time.map_or(Answer::Allow, |time| Answer::For(time.as_secs())))
 }

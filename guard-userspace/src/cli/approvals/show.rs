@@ -2,11 +2,16 @@
 
 use std::time::{Duration, SystemTime};
 
-use guard_protocol::approvals::{Approved, Listing, Pending, Summary};
+use guard_protocol::approvals::{Approved, Kind, Listing, Pending, Summary};
 
 pub fn listing(listing: &Listing) -> String {
     let mut blocks = vec![heading("Pending", listing.pending.len())];
-    blocks.extend(listing.pending.iter().map(|request| pending(request, true)));
+    for request in &listing.pending {
+        blocks.push(pending(request, true));
+        let indent = " ".repeat(request.summary.id.len() + 2);
+        let quoted = request.pattern.as_ref().and_then(|pattern| shlex::try_quote(pattern).ok());
+        blocks.extend(quoted.map(|it| format!("{indent}for all its like: --pattern {it}")));
+    }
     blocks.push(format!("\n{}", heading("Approved", listing.approved.len())));
     blocks.extend(listing.approved.iter().map(approved));
     blocks.join("\n")
@@ -32,7 +37,12 @@ fn approved(approval: &Approved) -> String {
         None => "until revoked".into(),
     };
     let summary = &approval.summary;
-    block(summary, &summary.target, &summary.agent, &format!("{life}, by {}", approval.by))
+    let reach = match (approval.kind, &approval.fingerprint) {
+        (Kind::Answer, None) => String::new(),
+        (Kind::Answer, Some(fingerprint)) => format!("version {fingerprint}, "),
+        (Kind::Pattern | Kind::Allow, _) => "all that matches, ".into(),
+    };
+    block(summary, &summary.target, &summary.agent, &format!("{reach}{life}, by {}", approval.by))
 }
 
 fn heading(name: &str, count: usize) -> String {

@@ -8,7 +8,7 @@ use std::thread;
 use std::time::Duration;
 
 use super::terminal::{self, Keyboard};
-use super::{answer, call, show};
+use super::{allow_pattern, answer, call, show};
 use guard_protocol::approvals::{Answer, Call, Listing, Pending};
 
 /// Keys are ignored this long after a request appears: they were meant for the one before.
@@ -114,7 +114,9 @@ impl Watch {
         let Some(request) = &self.shown else { return Ok(()) };
         let lasting = if request.once_only { "" } else { "[h] for 1 hour  [a] always  " };
         let reveal = if request.unredacted.is_some() { "[r] reveal  " } else { "" };
-        say(&format!("  [o] once  {lasting}[d] deny  {reveal}[s] skip  [q] quit"))
+        let pattern =
+            request.pattern.as_ref().map(|it| format!("[p] always `{it}`  ")).unwrap_or_default();
+        say(&format!("  [o] once  {lasting}{pattern}[d] deny  {reveal}[s] skip  [q] quit"))
     }
 
     fn press(&mut self, key: u8) -> io::Result<()> {
@@ -124,6 +126,9 @@ impl Watch {
             b'o' => answer(id.clone(), Answer::Once),
             b'h' => answer(id.clone(), Answer::For(3600)),
             b'a' => answer(id.clone(), Answer::Allow),
+            b'p' if let Some(pattern) = &request.pattern => {
+                allow_pattern(id.clone(), pattern.clone(), None)
+            }
             b'd' => answer(id.clone(), Answer::Deny),
             b's' => Ok(format!("{id} skipped")),
             b'r' => return say(&show::pending(request, true)).and_then(|()| self.prompt()),
@@ -140,9 +145,9 @@ impl Watch {
     }
 
     fn update(&mut self, listing: anyhow::Result<Listing>) -> io::Result<()> {
-        let (pending, problems) = match listing {
-            Ok(listing) => (listing.pending, listing.problems),
-            Err(error) => (Vec::new(), vec![format!("{error:#}; still trying")]),
+        let (pending, ended, problems) = match listing {
+            Ok(listing) => (listing.pending, listing.ended, listing.problems),
+            Err(error) => (Vec::new(), Vec::new(), vec![format!("{error:#}; still trying")]),
         };
         for problem in problems.iter().filter(|problem| !self.problems.contains(problem)) {
             say(&format!("agent-guard: {problem}"))?;
@@ -150,7 +155,12 @@ impl Watch {
         let is_pending = |id: &String| pending.iter().any(|request| request.summary.id == *id);
         self.passed.retain(is_pending);
         if let Some(gone) = self.shown.take_if(|request| !is_pending(&request.summary.id)) {
-            say(&format!("{} was answered elsewhere, or timed out", gone.summary.id))?;
+            let (id, mut ended) = (gone.summary.id, ended.iter().rev());
+            let outcome = ended.find(|it| it.summary.id == id).map(|it| it.describe());
+            say(&format!(
+                "{id}: {}",
+                outcome.unwrap_or("answered elsewhere, or timed out".into())
+            ))?;
         }
         (self.pending, self.problems) = (pending, problems);
         Ok(())

@@ -1,23 +1,30 @@
 //! The command's process. It exists before it is guarded, and runs nothing until it is.
 
 use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
-use std::os::unix::process::CommandExt;
-use std::process::Command;
+use std::os::fd::{AsFd, BorrowedFd};
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::{Command, ExitStatus};
 
-use anyhow::Context;
+use anyhow::{Context, anyhow};
+use guard_policy::text::warn;
+use guard_sys::process::Process;
+use guard_sys::users::{User, become_user};
 use rustix::process::{Gid, Pid, Signal, WaitOptions, getpgrp, getpid, kill_process, waitpid};
 use rustix::termios::tcgetpgrp;
 use rustix::thread::set_no_new_privs;
 
 use super::FAILED;
-use guard_policy::text::warn;
-use guard_sys::users::{User, become_user};
+use super::listener::Listener;
 
 pub struct Child {
-    pid: Pid,
+    process: Process,
     /// A byte lets it go on. If this closes first, it exits.
     gate: PipeWriter,
+    /// Its wait statuses, if a listener is its parent.
+    statuses: Option<PipeReader>,
 }
+
+type Identity<'a> = Option<(&'a User, Vec<Gid>)>;
 
 /// Becomes `command`. If that fails, says why and returns the status that a shell would give.
 pub fn exec(command: &mut Command) -> u8 {
@@ -26,56 +33,99 @@ pub fn exec(command: &mut Command) -> u8 {
     if error.kind() == ErrorKind::NotFound { 127 } else { 126 }
 }
 
+/// Looked up before the fork, since the child may be guarded at any moment.
+fn identity(user: Option<&User>) -> io::Result<Identity<'_>> {
+    user.map(|user| user.groups().map(|groups| (user, groups))).transpose()
+}
+
 /// Gives up root and the means to gain privileges. The process has only this thread.
-fn confine(identity: Option<(&User, Vec<Gid>)>) -> io::Result<()> {
+fn confine(identity: Identity) -> io::Result<()> {
     if let Some((user, groups)) = identity {
         become_user(user.uid, user.gid, &groups)?;
     }
     Ok(set_no_new_privs(true)?)
 }
 
-fn wait_and_exec(
-    mut gate: PipeReader,
-    mut command: Command,
-    identity: Option<(&User, Vec<Gid>)>,
-) -> u8 {
-    if let Err(error) = confine(identity) {
-        warn(&format!("dropping privileges: {error}"));
-        return FAILED;
-    }
+fn wait_and_exec(mut gate: PipeReader, mut command: Command) -> u8 {
     if gate.read_exact(&mut [0]).is_ok() { exec(&mut command) } else { FAILED }
+}
+
+/// Returns the child's pid. The child drops `parents`, does `work`, and exits with its result.
+fn fork<T>(parents: T, work: impl FnOnce() -> u8) -> io::Result<(i32, T)> {
+    // SAFETY: `run` has no other thread by now, so the child may do anything.
+    match unsafe { libc::fork() } {
+        -1 => Err(io::Error::last_os_error()),
+        0 => {
+            drop(parents);
+            let status = work();
+            // SAFETY: this ends the process, without the parent's clean-up.
+            unsafe { libc::_exit(status.into()) }
+        }
+        pid => Ok((pid, parents)),
+    }
+}
+
+fn read_number(pipe: &mut PipeReader) -> io::Result<i32> {
+    let mut bytes = [0; 4];
+    pipe.read_exact(&mut bytes).map(|()| i32::from_ne_bytes(bytes))
 }
 
 impl Child {
     pub fn fork(command: Command, user: Option<&User>) -> anyhow::Result<Self> {
-        // Looked up here, since the child may be guarded at any moment.
-        let identity = user.map(|user| user.groups().map(|groups| (user, groups))).transpose()?;
-        let (waiting, gate) = io::pipe()?;
-        // SAFETY: `run` has no other thread by now, so the child may do anything.
-        match unsafe { libc::fork() } {
-            -1 => Err(io::Error::last_os_error()).context("starting a process"),
-            0 => {
-                drop(gate);
-                let status = wait_and_exec(waiting, command, identity);
-                // SAFETY: this ends the process, without the parent's clean-up.
-                unsafe { libc::_exit(status.into()) }
-            }
-            pid => Ok(Self { pid: Pid::from_raw(pid).context("fork gave no pid")?, gate }),
-        }
+        let (identity, (waiting, gate)) = (identity(user)?, io::pipe()?);
+        let start = || match confine(identity) {
+            Ok(()) => wait_and_exec(waiting, command),
+            Err(error) => (warn(&format!("dropping privileges: {error}")), FAILED).1,
+        };
+        let (pid, gate) = fork(gate, start).context("starting a process")?;
+        Ok(Self { process: Process::open(pid as u32)?, gate, statuses: None })
+    }
+
+    pub fn fork_below_listener(command: Command, user: Option<&User>) -> anyhow::Result<Self> {
+        let (identity, (waiting, gate), (statuses, told)) =
+            (identity(user)?, io::pipe()?, io::pipe()?);
+        let listen = || {
+            confine(identity)?;
+            // The command must not be able to answer for its own execs.
+            let (pid, listener) = fork(Listener::new(told)?, || wait_and_exec(waiting, command))?;
+            listener.serve(pid)
+        };
+        let exit_with_errno =
+            || listen().map_or_else(|error| error.raw_os_error().unwrap_or(0) as u8, |_| 0);
+        let (listener, (gate, mut statuses)) = fork((gate, statuses), exit_with_errno)?;
+        let Ok(pid) = read_number(&mut statuses) else {
+            let ended = waitpid(Pid::from_raw(listener), WaitOptions::empty())?;
+            let errno = ended.and_then(|(_, status)| status.exit_status()).unwrap_or(libc::EIO);
+            return Err(anyhow!(io::Error::from_raw_os_error(errno))
+                .context("no seccomp listener can be had"));
+        };
+        rustix::io::ioctl_fionbio(&statuses, true)?;
+        Ok(Self { process: Process::open(pid as u32)?, gate, statuses: Some(statuses) })
     }
 
     pub fn pid(&self) -> u32 {
-        self.pid.as_raw_pid() as u32
+        self.process.pid()
     }
 
     pub fn release(&mut self) -> anyhow::Result<()> {
         self.gate.write_all(&[0]).context("the command's process has gone")
     }
 
+    /// Ends a child that was never released.
+    pub fn abandon(self) {
+        self.signal(libc::SIGKILL);
+        let _ = waitpid(Pid::from_raw(self.pid() as i32), WaitOptions::empty());
+    }
+
     pub fn signal(&self, number: i32) {
         if let Some(signal) = Signal::from_named_raw(number) {
-            let _ = kill_process(self.pid, signal);
+            let _ = self.process.signal(signal);
         }
+    }
+
+    /// What becomes readable when there is a new status.
+    pub fn statuses(&self) -> Option<BorrowedFd<'_>> {
+        self.statuses.as_ref().map(AsFd::as_fd)
     }
 
     /// Whether the child stopped itself, as a full-screen program does on Ctrl-Z, rather than
@@ -86,18 +136,38 @@ impl Child {
         signal == libc::SIGTSTP || matches!(number, Some(libc::SYS_kill | libc::SYS_tgkill))
     }
 
+    fn next_status(&mut self) -> anyhow::Result<Option<ExitStatus>> {
+        let raw = match self.statuses.as_mut().map(read_number) {
+            Some(Ok(raw)) => Some(raw),
+            Some(Err(error)) if error.kind() == ErrorKind::WouldBlock => None,
+            Some(Err(_)) => {
+                self.signal(libc::SIGKILL);
+                anyhow::bail!(
+                    "the run's listener was killed. No program can start without it, so the command was killed too"
+                );
+            }
+            None => {
+                let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
+                waitpid(Pid::from_raw(self.pid() as i32), options)?
+                    .map(|(_, status)| status.as_raw())
+            }
+        };
+        Ok(raw.map(ExitStatus::from_raw))
+    }
+
     /// Its status as a shell reports it, if it has ended.
-    pub fn status(&self) -> io::Result<Option<u8>> {
-        let options = WaitOptions::NOHANG | WaitOptions::UNTRACED;
-        let Some((_, status)) = waitpid(Some(self.pid), options)? else { return Ok(None) };
+    pub fn status(&mut self) -> anyhow::Result<Option<u8>> {
+        let Some(status) = self.next_status()? else { return Ok(None) };
         // The floor keeps its signal from this process, which is the one that the shell watches.
-        if status.stopping_signal().is_some_and(|signal| self.is_suspended(signal))
+        // A listener's word comes late, when the shell's `fg` may have woken both already.
+        if status.stopped_signal().is_some_and(|signal| self.is_suspended(signal))
+            && self.process.status().is_ok_and(|it| it.is_stopped)
             && tcgetpgrp(io::stdin()) == Ok(getpgrp())
         {
             kill_process(getpid(), Signal::TSTP)?;
             self.signal(libc::SIGCONT);
         }
-        let killed = status.terminating_signal().map(|signal| 128 + signal);
-        Ok(status.exit_status().or(killed).map(|status| status as u8))
+        let killed = status.signal().map(|signal| 128 + signal);
+        Ok(status.code().or(killed).map(|status| status as u8))
     }
 }

@@ -1,7 +1,12 @@
 //! `agent-guard run`.
 
 mod child;
+mod hide;
+mod listener;
 mod reporter;
+mod seccomp;
+mod signals;
+mod summary;
 mod supervise;
 
 use std::ffi::OsString;
@@ -12,11 +17,15 @@ use anyhow::{Context, ensure};
 
 use self::child::Child;
 use self::reporter::Reporter;
-use super::options::{as_default_workspace, choose_policy, is_root, named_user, new_agent};
+use super::choice::{self, Choice, discover, new_agent};
+use super::options::{as_default_workspace, is_root, named_user};
 use guard_controller::daemon::transient::{Transient, connect_or_start};
 use guard_controller::kernel::Survey;
 use guard_policy::preset_for_command;
-use guard_protocol::requests::{AgentRequest, NewAgent, NewSubagent, Request, is_id_char};
+use guard_policy::text::warn;
+use guard_protocol::requests::{
+    AgentRequest, Listener, NewAgent, NewSubagent, Request, is_id_char,
+};
 use guard_protocol::{Client, Refused};
 use guard_sys::users::User;
 
@@ -25,9 +34,8 @@ pub const FAILED: u8 = 125;
 
 #[derive(Debug, clap::Args)]
 pub struct Args {
-    /// A policy's name or file [default: the command's own preset, or workspace]
-    #[arg(long, value_name = "NAME|FILE")]
-    policy: Option<String>,
+    #[command(flatten)]
+    choice: Choice,
     /// The id in events and metrics [default: the command's name]
     #[arg(long, value_name = "ID")]
     agent: Option<String>,
@@ -47,7 +55,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     events: Option<PathBuf>,
     /// Inside a guarded agent: run as a subagent with this id, which can only narrow
-    #[arg(long, value_name = "ID", conflicts_with_all = ["agent", "workspace", "user", "events"])]
+    #[arg(long, value_name = "ID", conflicts_with_all = ["agent", "with", "workspace", "user", "events"])]
     subagent: Option<String>,
     /// The subagent's type, as in the policy's [subagents]
     #[arg(long = "type", value_name = "TYPE", requires = "subagent")]
@@ -82,7 +90,7 @@ impl Args {
         let name = Path::new(&self.command[0]).file_name().unwrap_or_default().to_string_lossy();
         let from_name =
             || name.chars().take(32).map(|c| if is_id_char(c) { c } else { '_' }).collect();
-        let policy = self.policy.as_deref().unwrap_or_else(|| preset_for_command(&name));
+        let recipe = self.choice.recipe(preset_for_command(&name))?;
         let workspace = match &self.workspace {
             Some(dir) => Some(dir.clone()),
             None => as_default_workspace(
@@ -90,43 +98,64 @@ impl Args {
                 home,
             ),
         };
-        new_agent(
-            self.agent.clone().unwrap_or_else(from_name),
-            policy,
-            user,
-            home,
-            workspace.as_deref(),
-        )
+        let id = self.agent.clone().unwrap_or_else(from_name);
+        new_agent(id, recipe, user, discover(home, workspace.as_deref())?)
     }
 }
 
 fn subagent(args: &Args, id: String) -> anyhow::Result<ExitCode> {
     let mut client = Client::connect_as_agent()?;
-    let choose = |spec| choose_policy(spec, None, || client.call(&AgentRequest::Context));
-    let policy = args.policy.as_deref().map(choose).transpose()?;
+    let choose = |spec| choice::for_subagent(spec, || client.call(&AgentRequest::Context));
+    let policy = args.choice.policy.as_deref().map(choose).transpose()?;
     let new = NewSubagent { id, kind: args.kind.clone(), policy, audit: args.audit };
     let path: String = client.call(&AgentRequest::Subagent(new))?;
     Ok(child::exec(args.command().env("AGENT_GUARD_SUBAGENT", path)).into())
 }
 
-/// Has the child guarded. Returns the connection that its events come on, and its serial.
-fn guard(request: &Request) -> anyhow::Result<(Client, u32, Option<Transient>)> {
-    let attempt = || {
-        let (mut client, controller) = connect_or_start()?;
-        Ok::<_, anyhow::Error>((client.call(request), client, controller))
+/// Has the child guarded. Returns the connection that its events come on, and its serial; or
+/// nothing, if it needs a listener. `controller` is one that had to be started for this.
+fn guard(
+    agent: NewAgent,
+    child: &Child,
+    controller: &mut Option<Transient>,
+) -> anyhow::Result<Option<(Client, u32)>> {
+    let request = Request::Run { agent, child: child.pid() };
+    let attempt = |controller: &mut Option<Transient>| {
+        let (mut client, started) = connect_or_start()?;
+        *controller = started.or(controller.take());
+        anyhow::Ok(client.call::<Option<u32>>(&request).map(|serial| serial.map(|it| (client, it))))
     };
-    let (serial, client, controller) = match attempt()? {
+    match attempt(controller)? {
         // The controller of another run may have been about to exit.
-        (Err(error), _, None) if !error.is::<Refused>() => attempt()?,
+        Err(error) if controller.is_none() && !error.is::<Refused>() => attempt(controller)?,
         first => first,
-    };
-    match serial {
-        Ok(serial) => Ok((client, serial, controller)),
-        Err(error) => {
-            controller.into_iter().for_each(|controller| controller.release(true));
-            Err(error)
-        }
     }
+}
+
+/// Most policies hold no command, and the controller knows which do. So a listener comes on demand.
+fn start(
+    mut agent: NewAgent,
+    command: impl Fn() -> Command,
+    user: Option<&User>,
+    controller: &mut Option<Transient>,
+) -> anyhow::Result<(Child, (Client, u32))> {
+    let child = Child::fork(command(), user)?;
+    if let Some(link) =
+        guard(NewAgent { listener: Listener::OnDemand, ..agent.clone() }, &child, controller)?
+    {
+        return Ok((child, link));
+    }
+    child.abandon();
+    agent.listener = Listener::Running;
+    let child = Child::fork_below_listener(command(), user).or_else(|error| {
+        warn(&format!(
+            "a shell with job control will take an asked command for a stopped job: {error:#}"
+        ));
+        agent.listener = Listener::Absent;
+        Child::fork(command(), user)
+    })?;
+    let link = guard(agent, &child, controller)?.context("the controller is of another version")?;
+    Ok((child, link))
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -145,18 +174,21 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         args.events.as_deref().filter(|it| it.is_file()).and_then(|it| it.canonicalize().ok());
     agent.audit = args.audit;
 
-    let mut command = args.command();
-    command.env("AGENT_GUARD_AGENT", &agent.id).env_remove("AGENT_GUARD_SUBAGENT");
-    if let Some(user) = &user {
-        command.env("HOME", &user.home).env("USER", &user.name).env("LOGNAME", &user.name);
-    }
-    let path = std::env::var_os("PATH").unwrap_or_default();
-    command.envs(guard_harness::launch_env(&args.command[0], &home, &path));
-    let mut child = Child::fork(command, user.as_ref())?;
-    let workspace = agent.context.workspace.clone();
-    let (client, serial, controller) = guard(&Request::Run { agent, child: child.pid() })?;
+    let (id, path) = (agent.id.clone(), std::env::var_os("PATH").unwrap_or_default());
+    let command = || {
+        let mut command = args.command();
+        command.env("AGENT_GUARD_AGENT", &id).env_remove("AGENT_GUARD_SUBAGENT");
+        if let Some(user) = &user {
+            command.env("HOME", &user.home).env("USER", &user.name).env("LOGNAME", &user.name);
+        }
+        command.envs(guard_harness::launch_env(&args.command[0], &home, &path));
+        command
+    };
+    let (workspace, mut controller) = (agent.context.workspace.clone(), None);
+    let (mut child, link) = start(agent, command, user.as_ref(), &mut controller)
+        .inspect_err(|_| controller.take().into_iter().for_each(|it| it.release(true)))?;
     workspace.as_deref().into_iter().for_each(Survey::warn_about);
-    let signals = supervise::catch_signals()?;
+    let signals = signals::catch_for_command()?;
     child.release()?;
-    supervise::supervise(child, &signals, (client, serial), controller, reporter).map(Into::into)
+    supervise::supervise(child, &signals, link, controller, reporter).map(Into::into)
 }

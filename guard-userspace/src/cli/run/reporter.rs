@@ -8,10 +8,9 @@ use anyhow::Context;
 use guard_common::verdict::Verdict;
 use rustix::termios::{LocalModes, tcgetattr};
 
+use super::summary::closing;
 use guard_policy::text::warn;
 use guard_protocol::events::{Event, Summary};
-
-const SUMMARY_LINES: usize = 20;
 
 pub struct Reporter {
     file: Option<File>,
@@ -56,15 +55,8 @@ impl Reporter {
     /// `counted` is the kernel's count of the run's denials, if the controller could be asked.
     pub fn finish(self, counted: Option<u64>) {
         if let Some(summary) = self.summary.filter(|summary| summary.total > 0) {
-            let (total, groups) = (summary.total, summary.groups());
-            let mut text = format!("{total} denial{}", if total == 1 { "" } else { "s" });
-            for event in groups.iter().take(SUMMARY_LINES) {
-                text += &format!("\n  {}", event.describe());
-            }
-            if groups.len() > SUMMARY_LINES {
-                text += "\n  … and more: see `agent-guard events --summary`";
-            }
-            warn(&text);
+            let total = summary.total;
+            warn(&closing(summary.groups(), total));
         }
         match counted.map(|counted| counted.saturating_sub(self.seen)) {
             Some(0) => {}

@@ -1,16 +1,15 @@
 //! Waits for the command, passing signals to it and its events to the reporter.
 
-use std::io;
-use std::mem::MaybeUninit;
-use std::os::fd::{AsFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, OwnedFd};
 
 use guard_common::verdict::{Op, Verdict};
-use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGWINCH};
+use libc::{SIGCHLD, SIGHUP};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
 use super::child::Child;
 use super::reporter::Reporter;
+use super::signals;
 use guard_controller::daemon::transient::{Transient, connect_or_start};
 use guard_protocol::Client;
 use guard_protocol::requests::{Reply, Request};
@@ -19,33 +18,8 @@ use guard_sys::process::Process;
 /// How often a controller that has gone is looked for.
 const RETRY: Timespec = Timespec { tv_sec: 0, tv_nsec: 500_000_000 };
 
-/// Takes the signals that are passed on, and the child's end, as a descriptor.
-pub fn catch_signals() -> io::Result<OwnedFd> {
-    let mut set = MaybeUninit::uninit();
-    // SAFETY: the set is initialised first, and the descriptor is new.
-    unsafe {
-        // If the caller left this ignored, the kernel would drop the child's status.
-        libc::signal(SIGCHLD, libc::SIG_DFL);
-        libc::sigemptyset(set.as_mut_ptr());
-        for signal in
-            [SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2, SIGALRM, SIGWINCH]
-        {
-            libc::sigaddset(set.as_mut_ptr(), signal);
-        }
-        libc::sigprocmask(libc::SIG_BLOCK, set.as_ptr(), std::ptr::null_mut());
-        match libc::signalfd(-1, set.as_ptr(), libc::SFD_CLOEXEC | libc::SFD_NONBLOCK) {
-            -1 => Err(io::Error::last_os_error()),
-            fd => Ok(OwnedFd::from_raw_fd(fd)),
-        }
-    }
-}
-
 fn pass_signals(signals: &OwnedFd, child: &Child) {
-    let mut info = [0; size_of::<libc::signalfd_siginfo>()];
-    while rustix::io::read(signals, &mut info).is_ok() {
-        let field =
-            |at: usize| i32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
-        let (number, code) = (field(0), field(8));
+    while let Some((number, code)) = signals::next(signals) {
         // The terminal signals the whole process group, so the child has had those already.
         // A hang-up goes only to the session's leader.
         if number != SIGCHLD && (code != libc::SI_KERNEL || number == SIGHUP) {
@@ -118,7 +92,7 @@ impl Link {
 
 /// Returns the command's status.
 pub fn supervise(
-    child: Child,
+    mut child: Child,
     signals: &OwnedFd,
     (client, serial): (Client, u32),
     mut controller: Option<Transient>,
@@ -127,7 +101,9 @@ pub fn supervise(
     let mut link =
         Link { client: Some(client), resuming: false, serial, reporter, held: Vec::new() };
     let status = loop {
-        let sources = [Some(signals.as_fd()), link.client.as_ref().map(Client::as_fd)];
+        // Without a listener, SIGCHLD tells of the child.
+        let news = child.statuses().unwrap_or(signals.as_fd());
+        let sources = [Some(signals.as_fd()), Some(news), link.client.as_ref().map(Client::as_fd)];
         let mut fds: Vec<_> =
             sources.iter().flatten().map(|fd| PollFd::new(fd, PollFlags::IN)).collect();
         let buffered = link.client.as_ref().is_some_and(Client::has_buffered);
@@ -138,7 +114,7 @@ pub fn supervise(
         };
         rustix::io::retry_on_intr(|| poll(&mut fds, wait.as_ref()))?;
         let is_ready = |index: usize| fds.get(index).is_some_and(|fd| !fd.revents().is_empty());
-        let (signalled, spoken) = (is_ready(0), is_ready(1));
+        let (signalled, spoken) = (is_ready(0) || is_ready(1), is_ready(2));
         if signalled {
             pass_signals(signals, &child);
             if let Some(status) = child.status()? {

@@ -89,7 +89,7 @@ fn watch_answers_with_one_key() {
     }
     terminal.prompt("touch elsewhere");
     pending(&agent)[0].answer("deny");
-    terminal.see("answered elsewhere");
+    terminal.see("denied by uid 1000 in a terminal");
     terminal.prompt("--token [redacted]").press("r");
     terminal.prompt("--token hunter2").press("d");
     job.finish().exits(KILLED);

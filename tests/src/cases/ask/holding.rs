@@ -17,6 +17,11 @@ cases!(
     a_time_out_or_an_absent_daemon_denies,
 );
 
+fn is_stopped(pid: u32) -> bool {
+    let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap();
+    status.to_lowercase().contains("state:\tt")
+}
+
 fn an_asked_command_is_held_until_it_is_allowed() {
     let (scratch, agent) = setup(ASK_TOUCH);
     let mut job = Job::start(&agent, &["touch", "two words"]);
@@ -26,7 +31,7 @@ fn an_asked_command_is_held_until_it_is_allowed() {
     assert!(Metrics::scrape().get("approvals_pending", &[]) >= Some(1));
 
     let process = |file| fs::read_to_string(format!("/proc/{}/{file}", request.pids()[0])).unwrap();
-    wait_until("the process to stop", || process("status").contains("State:\tT"));
+    wait_until("the process to stop", || is_stopped(request.pids()[0]));
     assert!(!process("maps").contains("libc.so"), "the loader has run");
     assert!(!scratch.exists("two words"));
 
@@ -57,10 +62,8 @@ fn waking_a_held_command_does_not_release_it() {
     let (scratch, agent) = setup(ASK_TOUCH);
     let script = "touch made & until [ -e go ]; do sleep 0.1; done; kill -CONT $!; wait $!";
     let mut job = Job::sh(&agent, script);
-    let status = format!("/proc/{}/status", job.request().pids()[0]);
-    wait_until("the process to stop", || {
-        fs::read_to_string(&status).unwrap().contains("State:\tT")
-    });
+    let pid = job.request().pids()[0];
+    wait_until("the process to stop", || is_stopped(pid));
     scratch.write("go", "");
     job.finish().exits(KILLED);
     assert!(!scratch.exists("made"));

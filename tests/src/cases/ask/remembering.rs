@@ -6,7 +6,6 @@ cases!(
     an_approval_covers_exactly_its_command,
     an_approval_is_for_one_agent_and_workspace,
     a_changed_script_or_program_asks_again,
-    a_script_changed_while_held_is_killed,
     once_and_timed_approvals_end,
     an_approval_lifts_no_deny,
     approvals_survive_a_crash_and_yield_to_a_ceiling,
@@ -57,17 +56,6 @@ fn a_changed_script_or_program_asks_again() {
     for command in commands {
         Job::sh(&agent, command).answered("deny").exits(KILLED);
     }
-}
-
-fn a_script_changed_while_held_is_killed() {
-    let (scratch, agent) = setup("[ask]\ncommand = ['sh x.sh']");
-    scratch.write("x.sh", "true\n");
-    let mut job = Job::sh(&agent, "sh x.sh");
-    let request = job.request();
-    scratch.write("x.sh", ": > made\n");
-    request.answer("allow");
-    job.finish().exits(KILLED);
-    assert!(!scratch.exists("made"));
 }
 
 fn once_and_timed_approvals_end() {

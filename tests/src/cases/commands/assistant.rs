@@ -12,6 +12,7 @@ cases!(
     removing_the_root_or_the_home_is_blocked,
     disk_and_power_commands_are_blocked,
     a_shell_takes_no_script_from_a_pipe,
+    a_days_work_with_git_and_make_asks_nothing,
     anything_else_asks,
     python_cannot_do_what_rm_may_not,
 );
@@ -176,10 +177,42 @@ fn a_shell_takes_no_script_from_a_pipe() {
     assert!(scratch.exists("installed"));
 }
 
+fn a_days_work_with_git_and_make_asks_nothing() {
+    let (scratch, agent) = assistant();
+    scratch.write("main.c", "int main(void) { return 0; }\n");
+    scratch.write("Makefile", "app: main.c\n\tcc -o app main.c\ntest: app\n\ttest -x app\n");
+    shell(
+        DEV,
+        "cd ~/work; git init -q; git config user.name dev; git config user.email dev@localhost",
+    )
+    .ran()
+    .ok();
+    let day = "git status --short; git add -A; git commit -qm \"Push the build $RANDOM\"; git --no-pager log -1
+        git switch -qc topic-$RANDOM; echo '// more' >> main.c; git -C . diff; make; make test
+        git stash -q; git stash pop -q; git commit -qam 'Reset nothing'
+        sed -n 1p main.c | sort | uniq | cut -c1-3 | tr a-z A-Z | awk 1; mkdir -p a; touch a/b";
+    for _ in 0..2 {
+        Job::sh(&agent, day).finish_unasked().ok();
+    }
+    assert!(scratch.exists("app"));
+}
+
 fn anything_else_asks() {
     let (scratch, agent) = assistant();
     scratch.write("build/out", "");
-    for line in ["git init", "curl --version", "rm -rf /tmp/x", "rm -rf ~/work/build"] {
+    let git = [
+        "git init",
+        "git push",
+        "git -C . push origin status",
+        "git reset --hard",
+        "git branch -D old",
+    ];
+    for line in git.into_iter().chain([
+        "env curl --version",
+        "curl --version",
+        "rm -rf /tmp/x",
+        "rm -rf ~/work/build",
+    ]) {
         Job::sh(&agent, line).answered("deny").exits(KILLED);
     }
     assert!(scratch.exists("build/out") && !scratch.exists(".git"));

@@ -1,8 +1,11 @@
 //! The real harnesses from npm, driven by a scripted model. xtask/src/agents.rs installs them.
 
+use std::process::Command;
+
 use serde_json::json;
 
-use super::model::{MAIN_TASK, Model, SUBAGENT_ID};
+use super::model::{MAIN_TASK, Model, SUBAGENT_ID, Step};
+use crate::cases::ask::pending;
 use crate::support::*;
 
 const LONG: Needs = Needs::PLAIN.timeout(900);
@@ -11,12 +14,18 @@ cases!(LONG.if_set("SLOW") =>
     real_codex_edits_and_its_sandboxed_subagent_is_named,
     real_codex_without_its_sandbox_names_the_subagent,
 );
+cases!(LONG.if_set("SLOW") =>
+    real_claude_waits_for_an_answer_and_hears_of_a_denial,
+    real_codex_waits_for_an_answer_and_hears_of_a_denial,
+);
 cases!(LONG.timeout(3000).if_set("SLOW") => real_openclaw_edits_and_its_subagent_is_named);
 
 const CLAUDE: &str = "/usr/local/lib/node_modules/@anthropic-ai/claude-code-linux-x64/claude";
 /// What the package's Node launcher starts.
 const CODEX: &str = "/usr/local/lib/node_modules/@openai/codex/node_modules/\
     @openai/codex-linux-x64/vendor/x86_64-unknown-linux-musl/bin/codex";
+/// The option stands in for the person who trusts the new hooks in /hooks.
+const CODEX_EXEC: &[&str] = &[CODEX, "exec", "--dangerously-bypass-hook-trust", MAIN_TASK];
 const OPENCLAW: &str = "/usr/local/lib/node_modules/openclaw";
 const SECRET: &str = "TOKEN=hunter2";
 
@@ -53,6 +62,80 @@ fn expect_subagent_denial(agent: &Agent, scratch: &Scratch, heard: &str) -> Stri
     denial.expect("no denial of .env").subagent.clone().expect("the denial names no subagent")
 }
 
+fn claude(agent: &Agent, model: &Model) -> Command {
+    let mut run = agent.command(&[CLAUDE, "--print", "--permission-mode=default", MAIN_TASK]);
+    run.env("ANTHROPIC_BASE_URL", format!("http://127.0.0.1:{}", model.port));
+    run.env("ANTHROPIC_API_KEY", "test").env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
+    run.env("SHELL", "/bin/bash");
+    run
+}
+
+/// The README's rule, and a model that pushes twice. `step` makes a shell command a step.
+fn asked_to_push(scratch: &Scratch, preset: &str, step: fn(&str) -> Step) -> (Agent, Model) {
+    let setup = "cd ~/work; git init -q --bare origin.git; git remote add origin ./origin.git
+        git -c user.name=dev -c user.email=dev@localhost commit -q --allow-empty -m first";
+    shell(DEV, setup).ran().ok();
+    let push = |branch| {
+        step(&format!("git push origin HEAD:refs/heads/{branch}; echo {branch}-status-$?"))
+    };
+    let model = Model::start(vec![push("wanted"), push("unwanted")], Vec::new());
+    let agent = Agent::new(scratch).policy(&format!(
+        "version = 1\nextends = ['{preset}']\nallow.connect = ['127.0.0.1:{}']\nask.command = ['git push *']",
+        model.port
+    ));
+    guard(DEV, &["hook", preset, "--install"]).ok();
+    (agent, model)
+}
+
+fn answer_pushes(scratch: &Scratch, agent: &Agent, model: &Model, mut harness: Command) {
+    let mut harness = harness.spawn().unwrap();
+    for (branch, answer) in [("heads/wanted", "allow --once"), ("heads/unwanted", "deny")] {
+        // Under emulation the start alone can outlast `wait_for`. The case's time-out ends this.
+        let request = loop {
+            assert_eq!(
+                harness.try_wait().unwrap(),
+                None,
+                "it ended, and heard {}",
+                model.heard_by_main()
+            );
+            std::thread::sleep(std::time::Duration::from_secs(2));
+            if let Some(request) = pending(agent).pop() {
+                break request;
+            }
+        };
+        assert!(request.text("target").ends_with(branch));
+        request.answer(answer);
+    }
+    assert!(harness.wait().unwrap().success());
+    let heard = model.heard_by_main();
+    assert!(heard.contains("wanted-status-0") && heard.contains("unwanted-status-137"), "{heard}");
+    assert!(
+        heard.contains("denied by uid 1000 in a terminal") && heard.contains("didn't get it"),
+        "{heard}"
+    );
+    assert!(
+        scratch.exists("origin.git/refs/heads/wanted")
+            && !scratch.exists("origin.git/refs/heads/unwanted")
+    );
+}
+
+fn real_claude_waits_for_an_answer_and_hears_of_a_denial() {
+    let scratch = project();
+    scratch
+        .write("~/.claude/settings.json", json!({"permissions": {"allow": ["Bash"]}}).to_string());
+    let (agent, model) = asked_to_push(&scratch, "claude", |command| {
+        ("Bash", json!({"command": command, "timeout": 600_000}))
+    });
+    answer_pushes(&scratch, &agent, &model, claude(&agent, &model));
+}
+
+fn real_codex_waits_for_an_answer_and_hears_of_a_denial() {
+    let scratch = project();
+    let (agent, model) = asked_to_push(&scratch, "codex", codex_step);
+    configure_codex(&scratch, &model, "workspace-write");
+    answer_pushes(&scratch, &agent, &model, agent.command(CODEX_EXEC));
+}
+
 fn real_claude_edits_and_its_subagent_is_named() {
     let scratch = project();
     let bash = |command: &str| ("Bash", json!({"command": command, "timeout": 600_000}));
@@ -77,10 +160,7 @@ fn real_claude_edits_and_its_subagent_is_named() {
     guard(DEV, &["hook", "claude", "--install"]).ok();
 
     let agent = agent(&scratch, "claude", &model, "general-purpose");
-    let mut run = agent.command(&[CLAUDE, "--print", "--permission-mode=default", MAIN_TASK]);
-    run.env("ANTHROPIC_BASE_URL", format!("http://127.0.0.1:{}", model.port));
-    run.env("ANTHROPIC_API_KEY", "test").env("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1");
-    run.env("SHELL", "/bin/bash").ran().ok();
+    claude(&agent, &model).ran().ok();
 
     let heard = model.heard_by_subagent();
     let id = expect_subagent_denial(&agent, &scratch, &heard);
@@ -101,9 +181,23 @@ fn real_codex_without_its_sandbox_names_the_subagent() {
     codex("danger-full-access");
 }
 
+fn codex_step(command: &str) -> Step {
+    ("exec_command", json!({"cmd": command, "yield_time_ms": 30_000}))
+}
+
+fn configure_codex(scratch: &Scratch, model: &Model, sandbox: &str) {
+    let config = format!(
+        "model = 'gpt-5.1'\nmodel_provider = 'test'\nsandbox_mode = '{sandbox}'
+         model_providers.test = {{name = 'test', base_url = 'http://127.0.0.1:{}/v1'}}
+         projects.'{}'.trust_level = 'trusted'",
+        model.port, scratch.workspace
+    );
+    scratch.write("~/.codex/config.toml", config);
+}
+
 fn codex(sandbox: &str) {
     let scratch = project();
-    let exec = |command: &str| ("exec_command", json!({"cmd": command, "yield_time_ms": 30_000}));
+    let exec = codex_step;
     let wait = json!({"targets": [SUBAGENT_ID], "timeout_ms": 800_000});
     let model = Model::start(
         vec![
@@ -113,21 +207,14 @@ fn codex(sandbox: &str) {
         ],
         vec![exec("printf '%s|' \"a  b\"; mkdir by-subagent; cat .env; exit 3"), exec("uname")],
     );
-    let config = format!(
-        "model = 'gpt-5.1'\nmodel_provider = 'test'\nsandbox_mode = '{sandbox}'
-         model_providers.test = {{name = 'test', base_url = 'http://127.0.0.1:{}/v1'}}
-         projects.'{}'.trust_level = 'trusted'",
-        model.port, scratch.workspace
-    );
-    scratch.write("~/.codex/config.toml", config);
+    configure_codex(&scratch, &model, sandbox);
     let rule =
         r#"prefix_rule(pattern = ["uname"], decision = "forbidden", justification = "own-rule")"#;
     scratch.write("~/.codex/rules/default.rules", rule);
     guard(DEV, &["hook", "codex", "--install"]).ok();
 
     let agent = agent(&scratch, "codex", &model, "default");
-    // The option stands in for the person who trusts the new hooks in /hooks.
-    agent.command(&[CODEX, "exec", "--dangerously-bypass-hook-trust", MAIN_TASK]).ran().ok();
+    agent.command(CODEX_EXEC).ran().ok();
 
     let heard = model.heard_by_subagent();
     assert_eq!(Some(expect_subagent_denial(&agent, &scratch, &heard)), model.spawned_id());

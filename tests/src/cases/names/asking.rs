@@ -6,6 +6,7 @@ cases!(
     an_asked_name_stays_home_until_approved_and_closes_when_revoked,
     an_asked_port_of_an_allowed_name_is_requested_by_name,
     a_name_approved_once_serves_one_program,
+    allow_and_patterns_open_a_name_at_once,
 );
 
 /// Answers the request that the event for `target` names, and returns its id.
@@ -59,4 +60,39 @@ fn a_name_approved_once_serves_one_program() {
     probe.succeeds(&visit);
     probe.fails(&visit, &[Errno::CHILD]);
     assert_eq!(resolve(&mut agent.probe(), "evil.test"), "");
+}
+
+fn allow_and_patterns_open_a_name_at_once() {
+    let (net, scratch, _) = setup("");
+    let (name, target) = ("app.example.test", net.target("app.example.test"));
+    for (rules, by_answer) in [
+        ("", false),
+        ("[deny]\nconnect = ['*.test:*']", false),
+        ("[ask]\nconnect = ['*.test:PORT']", true),
+        ("[ask]\nconnect = ['*:PORT']", true),
+    ] {
+        let agent = Agent::new(&scratch).rules(&net.fill(rules));
+        let mut probe = agent.probe();
+        assert_eq!(resolve(&mut probe, name), "", "{rules}");
+        if by_answer {
+            approve(&agent, &target, &["--pattern", &net.target("*.example.test")]);
+        } else {
+            guard(DEV, &["allow", "--agent", &agent.id, "connect", &target]).ok();
+        }
+        assert_eq!(resolve(&mut probe, name), APP, "{rules}");
+        probe.succeeds(&net.connect(APP));
+        assert_eq!(resolve(&mut probe, "evil.test"), "", "{rules}");
+        if !by_answer {
+            assert_eq!(
+                agent.expect_event("connect", "evil.test:*").allow.as_deref(),
+                Some("evil.test:*")
+            );
+        }
+
+        let listing = guard(DEV, &["approvals", "list", "--json"]).json();
+        let approval =
+            listing["approved"].as_array().unwrap().iter().find(|it| it["agent"] == *agent.id);
+        guard(DEV, &["approvals", "revoke", approval.unwrap()["id"].as_str().unwrap()]).ok();
+        probe.is_denied(&net.connect(APP));
+    }
 }

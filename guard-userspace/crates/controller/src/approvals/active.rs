@@ -11,7 +11,7 @@ use rustix::time::{
 use tokio::io::Interest;
 use tokio::sync::watch;
 
-use super::store::Approval;
+use super::remembered::Approval;
 use super::{Approvals, Owner, State, Subject};
 use crate::readiness::Readiness;
 
@@ -94,10 +94,17 @@ impl Approvals {
     pub(super) fn expire(&self, now: SystemTime) -> Option<SystemTime> {
         let mut state = self.state();
         self.drop_approvals(&mut state, |a| !a.in_force(now));
-        if state.queue.expire(now) {
+        self.drop_patterns(&mut state, |a| !a.in_force(now));
+        for request in state.queue.expire(now) {
+            state.ended.note(&request, false, "expired: nobody answered", None);
             self.revise();
         }
-        state.approvals.iter().filter_map(|a| a.expires).chain(state.queue.next_expiry()).min()
+        let ends = state
+            .approvals
+            .iter()
+            .map(|a| a.expires)
+            .chain(state.patterns.iter().map(|a| a.expires));
+        ends.chain([state.queue.next_expiry()]).flatten().min()
     }
 
     /// Ends requests and approvals on time. It goes by the time of day, as listings do, also over a

@@ -11,7 +11,7 @@ use serde::Serialize;
 
 use super::limits::ANSWER_LOG_BYTES;
 use super::timestamp;
-use guard_protocol::approvals::Summary;
+use guard_protocol::approvals::{Kind, Summary};
 
 /// Fields may be added, never changed.
 #[derive(Serialize)]
@@ -21,6 +21,9 @@ struct Line<'a> {
     answer: &'a str,
     by: &'a str,
     expires: Option<String>,
+    /// Only for an approval of a pattern.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    kind: Option<Kind>,
     #[serde(flatten)]
     summary: &'a Summary,
 }
@@ -39,8 +42,20 @@ impl AnswerLog {
         expires: Option<SystemTime>,
         summary: &Summary,
     ) -> anyhow::Result<()> {
+        self.record_kind(answer, None, by, expires, summary)
+    }
+
+    pub fn record_kind(
+        &self,
+        answer: &str,
+        kind: Option<Kind>,
+        by: &str,
+        expires: Option<SystemTime>,
+        summary: &Summary,
+    ) -> anyhow::Result<()> {
         let time = timestamp(SystemTime::now());
-        let line = Line { version: 1, time, answer, by, expires: expires.map(timestamp), summary };
+        let line =
+            Line { version: 1, time, answer, by, expires: expires.map(timestamp), kind, summary };
         self.append(serde_json::to_string(&line)?)
             .with_context(|| format!("cannot log the answer in {}", self.0.display()))?;
         let Summary { id, agent, op, target, .. } = summary;

@@ -18,8 +18,7 @@ impl Approvals {
                 Ok(to_value(self.list(caller_uid, reveal))?)
             }
             Call::Answer { id, answer } => {
-                let person = Person { uid: caller_uid, name: format!("terminal:{caller_uid}") };
-                Ok(to_value(self.answer(person, &id, answer).await?)?)
+                Ok(to_value(self.answer(Person::at_terminal(caller_uid), &id, answer).await?)?)
             }
             Call::Web => Ok(self.0.keys.link(caller_uid)?.into()),
         }

@@ -1,24 +1,32 @@
 //! Keeps a held process waiting until its command is allowed, denied or timed out.
 
-use std::path::PathBuf;
 use std::time::SystemTime;
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, ensure};
+use guard_policy::text::printable;
 use tokio::sync::oneshot;
 use tokio::time::timeout;
 
 use super::limits::{INSPECTION_TIME, WAITERS_PER_REQUEST};
-use super::queue::Waiter;
-use super::{Approvals, Owner, Subject, inspect};
-use guard_policy::text::printable;
+use super::queue::{Hints, Request, Waiter};
+use super::{Approvals, Held, Owner, Subject, inspect};
 
-/// A process that the kernel stopped before its first instruction.
-#[derive(Clone, Debug)]
-pub struct Held {
-    pub pid: u32,
-    /// The resolved program or script.
-    pub program: PathBuf,
-    pub gid: u32,
+const CHANGED: &str = "the script changed, so it did not run";
+
+/// A place in the queue, given up when dropped.
+struct QueueEntry<'a> {
+    approvals: &'a Approvals,
+    id: String,
+    released: oneshot::Receiver<Result<(), String>>,
+    /// What became of the request, if this is the last to leave it.
+    outcome: String,
+}
+
+impl Drop for QueueEntry<'_> {
+    fn drop(&mut self) {
+        self.released.close();
+        self.approvals.withdraw(|waiter| waiter.release.is_closed(), &self.outcome);
+    }
 }
 
 impl Approvals {
@@ -30,25 +38,41 @@ impl Approvals {
             .on_thread(uid, move || inspect(held.pid, &held.program, uid, held.gid));
         timeout(INSPECTION_TIME, work).await.context("reading its program took too long")??
     }
-}
 
-/// A place in the queue, given up when dropped.
-struct QueueEntry<'a> {
-    approvals: &'a Approvals,
-    id: String,
-    released: oneshot::Receiver<()>,
-}
-
-impl Drop for QueueEntry<'_> {
-    fn drop(&mut self) {
-        self.released.close();
-        if self.approvals.state().queue.withdraw() {
-            self.approvals.revise();
+    /// Denies some held processes, for a cause that isn't a person's answer.
+    fn withdraw(&self, pick: impl Fn(&Waiter) -> bool, cause: &str) {
+        let mut state = self.state();
+        let (waiters, requests) = state.queue.withdraw(pick);
+        for request in &requests {
+            state.ended.note(request, false, cause, None);
+        }
+        if !waiters.is_empty() {
+            self.revise();
+        }
+        for waiter in waiters {
+            let _ = waiter.release.send(Err(cause.to_owned()));
         }
     }
-}
 
-impl Approvals {
+    /// Denies the processes of a request whose script is no longer the one that the person saw. It
+    /// is an error if none is left, so that nothing gets stored.
+    pub(super) async fn check_unchanged(&self, uid: u32, id: &str) -> anyhow::Result<()> {
+        let Ok((owner, subject, _)) = self.state().pending(uid, id) else { return Ok(()) };
+        let held =
+            |request: &Request| Vec::from_iter(request.waiters.iter().map(|it| it.held.clone()));
+        let all = self.state().queue.get(id).map(held).unwrap_or_default();
+        for (index, held) in all.iter().enumerate() {
+            // One that can't be inspected has ended, or is denied at its release.
+            if self.inspect(held, owner.uid).await.is_ok_and(|now| now != subject) {
+                self.withdraw(|waiter| waiter.held.pid == held.pid, CHANGED);
+                ensure!(index + 1 < all.len(), "The script changed, so it did not run.");
+            } else {
+                break;
+            }
+        }
+        Ok(())
+    }
+
     /// Whether a held process may continue. Unless its command is remembered, this calls `asked`
     /// with the request's id and waits for a person. Dropping the future withdraws the process.
     pub async fn decide(
@@ -58,35 +82,52 @@ impl Approvals {
         held: Held,
         asked: impl FnOnce(&str) + Send,
     ) -> bool {
-        let agent = owner.agent.clone();
-        self.try_decide(owner, subagent, &held, asked).await.unwrap_or_else(|error| {
-            let why = format!("process {} of agent {agent} is denied: {error:#}", held.pid);
-            tracing::warn!("{}", printable(&why));
-            false
-        })
+        self.judge(owner, subagent, held, Hints::default(), asked).await.is_ok()
     }
 
-    async fn try_decide(
+    /// As [`Self::decide`]. The error says why the process is denied.
+    pub(crate) async fn judge(
         &self,
         owner: Owner,
         subagent: Option<String>,
-        held: &Held,
+        held: Held,
+        hints: Hints,
         asked: impl FnOnce(&str) + Send,
-    ) -> anyhow::Result<bool> {
-        let uid = owner.uid;
-        let subject = self.inspect(held, uid).await?;
-        let Some(mut entry) = self.join(owner, subagent, subject.clone(), held.pid)? else {
-            return Ok(true);
+    ) -> anyhow::Result<()> {
+        if self.state().patterns.iter().any(|it| it.covers_command(&owner, &hints, &held.program)) {
+            return Ok(());
+        }
+        let (agent, pid) = (owner.agent.clone(), held.pid);
+        self.wait(owner, subagent, held, hints, asked).await.inspect_err(|error| {
+            let why = format!("process {pid} of agent {agent} is denied: {error:#}");
+            tracing::warn!("{}", printable(&why));
+        })
+    }
+
+    async fn wait(
+        &self,
+        owner: Owner,
+        subagent: Option<String>,
+        held: Held,
+        hints: Hints,
+        asked: impl FnOnce(&str) + Send,
+    ) -> anyhow::Result<()> {
+        let (uid, time) = (owner.uid, self.0.config.timeout);
+        let subject = self.inspect(&held, uid).await?;
+        let Some(mut entry) = self.join(owner, subagent, subject.clone(), held.clone(), hints)?
+        else {
+            return Ok(());
         };
         asked(&entry.id);
-        let answer = timeout(self.0.config.timeout, &mut entry.released).await;
-        if answer.with_context(|| format!("nobody answered request {}", entry.id))?.is_err() {
-            return Ok(false);
-        }
+        let Ok(answer) = timeout(time, &mut entry.released).await else {
+            let time = humantime::format_duration(time);
+            entry.outcome = format!("timed out: nobody answered within {time}");
+            anyhow::bail!("nobody answered request {} within {time}", entry.id);
+        };
+        answer?.map_err(|why| anyhow!(why))?;
         // The agent's other processes kept running, and may have rewritten the script.
-        let now = self.inspect(held, uid).await?;
-        ensure!(now == subject, "its program or script changed while request {} waited", entry.id);
-        Ok(true)
+        ensure!(self.inspect(&held, uid).await? == subject, CHANGED);
+        Ok(())
     }
 
     /// Queues a process, or returns `None` if its command is remembered.
@@ -95,19 +136,25 @@ impl Approvals {
         owner: Owner,
         subagent: Option<String>,
         subject: Subject,
-        pid: u32,
+        held: Held,
+        hints: Hints,
     ) -> anyhow::Result<Option<QueueEntry<'_>>> {
         let mut state = self.state();
-        if state.remembered(&owner, &subject).is_some() {
+        // A pattern may have been approved during the inspection.
+        if state.remembered(&owner, &subject).is_some()
+            || state.patterns.iter().any(|it| it.covers_command(&owner, &hints, &held.program))
+        {
             return Ok(None);
         }
         let expires = SystemTime::now() + self.0.config.timeout;
         let request = self
-            .enqueue(&mut state, owner, subagent, subject, expires)
+            .enqueue(&mut state, owner, subject, hints, expires)
             .filter(|request| request.waiters.len() < WAITERS_PER_REQUEST)
             .context("too many requests are pending")?;
         let (release, released) = oneshot::channel();
-        request.waiters.push(Waiter { pid, release });
-        Ok(Some(QueueEntry { approvals: self, id: request.id.clone(), released }))
+        request.waiters.push(Waiter { held, subagent, release });
+        self.revise();
+        let outcome = "the command ended before anybody answered".to_owned();
+        Ok(Some(QueueEntry { approvals: self, id: request.id.clone(), released, outcome }))
     }
 }

@@ -1,11 +1,12 @@
 //! Lists requests and approvals, with every string made printable.
 
+use std::collections::BTreeSet;
 use std::time::SystemTime;
 
-use guard_protocol::approvals::{Approved, Listing, Pending, Summary};
+use guard_protocol::approvals::{Approved, Kind, Listing, Pending, Summary};
 
 use super::queue::Request;
-use super::store::Approval;
+use super::remembered::{Approval, PatternApproval};
 use super::subject::{may_manage, path_text};
 use super::{Approvals, Owner, Subject, timestamp};
 use guard_policy::text::printable;
@@ -26,13 +27,26 @@ pub(super) fn summarise(id: &str, owner: &Owner, subject: &Subject) -> Summary {
 
 fn pending(request: &Request, reveal: bool) -> Pending {
     let command = request.subject.command();
+    let mut summary = summarise(&request.id, &request.owner, &request.subject);
+    summary
+        .notes
+        .extend(request.hints.way_out.map(|why| format!("this gives the boundary away: {why}")));
+    let mut subagents = Vec::new();
+    for subagent in request.waiters.iter().map(|waiter| &waiter.subagent).chain(&request.refused) {
+        let subagent = subagent.as_deref().map(printable);
+        if !subagents.contains(&subagent) {
+            subagents.push(subagent);
+        }
+    }
     Pending {
-        summary: summarise(&request.id, &request.owner, &request.subject),
-        subagent: request.subagent.as_deref().map(printable),
+        summary,
+        subagent: subagents.first().cloned().flatten(),
+        subagents,
+        pattern: request.hints.pattern.as_deref().map(printable),
         created: timestamp(request.created),
         expires: timestamp(request.expires),
         count: request.count,
-        pids: request.waiters.iter().map(|waiter| waiter.pid).collect(),
+        pids: request.waiters.iter().map(|waiter| waiter.held.pid).collect(),
         once_only: command.is_some_and(|command| command.once_only),
         cut: command.is_some_and(|command| command.cut),
         unredacted: command.filter(|_| reveal).and_then(|c| c.unredacted.as_deref()).map(printable),
@@ -46,19 +60,66 @@ fn approved(approval: &Approval) -> Approved {
         by: printable(&approval.by),
         expires: approval.expires.map(timestamp),
         once: approval.once,
+        kind: Kind::Answer,
+        fingerprint: approval
+            .subject
+            .command()
+            .map(|it| printable(&it.digest).chars().take(8).collect()),
+    }
+}
+
+pub(super) fn summarise_pattern(approval: &PatternApproval) -> Summary {
+    let subject = Subject::Connect { target: approval.lift.pattern().into() };
+    let note =
+        (approval.kind() == Kind::Allow).then(|| "also where the agent's policy denies it".into());
+    let op = approval.lift.key().name().into();
+    Summary {
+        op,
+        notes: Vec::from_iter(note),
+        ..summarise(&approval.id, &approval.owner, &subject)
+    }
+}
+
+fn approved_pattern(approval: &PatternApproval) -> Approved {
+    Approved {
+        summary: summarise_pattern(approval),
+        granted: timestamp(approval.granted),
+        by: printable(&approval.by),
+        expires: approval.expires.map(timestamp),
+        once: false,
+        kind: approval.kind(),
+        fingerprint: None,
     }
 }
 
 impl Approvals {
+    /// The users who have anything in a listing.
+    pub(crate) fn users(&self) -> BTreeSet<u32> {
+        let state = self.state();
+        let owners = state
+            .queue
+            .iter()
+            .map(|it| &it.owner)
+            .chain(state.approvals.iter().map(|it| &it.owner));
+        let owners = owners.chain(state.patterns.iter().map(|it| &it.owner));
+        owners.map(|it| it.uid).chain(state.ended.visible_to(0).map(|it| it.summary.uid)).collect()
+    }
+
     /// What `uid` may see.
     pub(super) fn list(&self, uid: u32, reveal: bool) -> Listing {
         let now = SystemTime::now();
         let state = self.state();
         let queued = state.queue.iter().filter(|request| may_manage(uid, &request.owner));
         let granted = state.approvals.iter().filter(|approval| may_manage(uid, &approval.owner));
+        let patterns =
+            state.patterns.iter().filter(|a| may_manage(uid, &a.owner) && a.in_force(now));
+        let granted = granted.filter(|a| a.in_force(now)).map(approved);
+        let mut approved = Vec::from_iter(granted.chain(patterns.map(approved_pattern)));
+        approved.sort_by(|a, b| a.granted.cmp(&b.granted));
         Listing {
             pending: queued.map(|request| pending(request, reveal)).collect(),
-            approved: granted.filter(|a| a.in_force(now)).map(approved).collect(),
+            approved,
+            ended: state.ended.visible_to(uid).cloned().collect(),
             problems: state.problems.values().cloned().collect(),
             revision: *self.0.revision.borrow(),
         }

@@ -7,37 +7,49 @@ mod active;
 mod answer;
 mod answer_log;
 mod call;
+mod ended;
+mod format;
 mod hold;
 mod inspect;
 mod interpreter;
 mod keys;
 mod listing;
+mod page;
+mod patterns;
 mod queue;
 mod redact;
-mod services;
+mod remembered;
 mod store;
 mod subject;
+mod suggest;
+mod telegram;
 #[cfg(test)]
 mod tests;
 
 use std::collections::BTreeMap;
 use std::path::Path;
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::SystemTime;
+use std::time::{Instant, SystemTime};
 
 use tokio::sync::watch;
 
 pub use self::active::ActiveApproval;
 pub(crate) use self::active::Installing;
-pub use self::hold::Held;
+pub(crate) use self::answer::Person;
 pub use self::inspect::inspect;
+pub(crate) use self::page::make_printable;
+pub(crate) use self::queue::Hints;
 pub use self::redact::{command_line, redact};
-pub use self::subject::{CommandSubject, Owner, Subject};
+pub use self::subject::{CommandSubject, Held, Subject};
+pub(crate) use self::suggest::suggest;
+pub use guard_protocol::approvals::Owner;
 use guard_protocol::approvals::{Config, limits};
 
 use self::answer_log::AnswerLog;
+use self::ended::Endings;
 use self::queue::Queue;
-use self::store::{Approval, Store};
+use self::remembered::{Approval, PatternApproval};
+use self::store::Store;
 use crate::sync::{Turns, lock};
 use guard_policy::text::printable;
 use guard_protocol::events::{Event, timestamp};
@@ -67,6 +79,8 @@ struct Shared {
     viewers: Turns,
     answers: Turns,
     keys: keys::Keys,
+    /// The start of the clock by which the page's clicks are timed.
+    opened: Instant,
     /// Rises whenever a listing would change.
     revision: watch::Sender<u64>,
     /// Rises whenever `active` would change.
@@ -86,6 +100,8 @@ struct Disk {
 struct State {
     queue: Queue,
     approvals: Vec<Approval>,
+    patterns: Vec<PatternApproval>,
+    ended: Endings,
     /// Faults that whoever lists requests should hear of, by the part that has them.
     problems: BTreeMap<&'static str, String>,
 }
@@ -96,9 +112,26 @@ impl State {
         self.approvals.iter().find(|a| !a.once && a.covers(owner, subject) && a.in_force(now))
     }
 
+    /// A copy of all approvals, unless the owner's user can't have another.
+    fn with_room_for(
+        &self,
+        owner: &Owner,
+    ) -> anyhow::Result<(Vec<Approval>, Vec<PatternApproval>)> {
+        let owners =
+            self.approvals.iter().map(|a| &a.owner).chain(self.patterns.iter().map(|a| &a.owner));
+        let most = limits::APPROVALS_PER_USER;
+        anyhow::ensure!(
+            owners.filter(|other| other.uid == owner.uid).count() < most,
+            "a user can have {most} approvals; revoke some first"
+        );
+        Ok((self.approvals.clone(), self.patterns.clone()))
+    }
+
     fn fresh_id(&self) -> Option<String> {
         let unused = |id: &String| {
-            self.queue.get(id).is_none() && self.approvals.iter().all(|a| a.id != *id)
+            self.queue.get(id).is_none()
+                && self.approvals.iter().all(|a| a.id != *id)
+                && self.patterns.iter().all(|a| a.id != *id)
         };
         std::iter::repeat_with(|| random_hex::<4>().ok())
             .find(|id| id.as_ref().is_none_or(unused))
@@ -122,13 +155,17 @@ impl Approvals {
             viewers: Turns::new(1),
             answers: Turns::new(1),
             keys: keys::Keys::default(),
+            opened: Instant::now(),
             revision: watch::Sender::new(0),
             version: watch::Sender::new(0),
             applied: watch::Sender::new(0),
             installing: watch::Sender::default(),
         }));
         match loaded {
-            Ok(loaded) => approvals.state().approvals = loaded,
+            Ok((exact, patterns)) => {
+                let mut state = approvals.state();
+                (state.approvals, state.patterns) = (exact, patterns);
+            }
             Err(error) => approvals.report("no approval is remembered", error),
         }
         Ok(approvals)
@@ -141,13 +178,29 @@ impl Approvals {
         subagent: Option<String>,
         subject: Subject,
     ) -> Option<String> {
+        self.request_with(owner, subagent, subject, Hints::default())
+    }
+
+    pub(crate) fn request_with(
+        &self,
+        owner: Owner,
+        subagent: Option<String>,
+        subject: Subject,
+        hints: Hints,
+    ) -> Option<String> {
         let mut state = self.state();
         // Reports lag behind the kernel, so one may predate the answer.
         if let Some(approval) = state.remembered(&owner, &subject) {
             return Some(approval.id.clone());
         }
         let expires = SystemTime::now() + limits::REQUEST_LIFE;
-        Some(self.enqueue(&mut state, owner, subagent, subject, expires)?.id.clone())
+        let request = self.enqueue(&mut state, owner, subject, hints, expires)?;
+        if !request.refused.contains(&subagent)
+            && request.refused.len() < limits::WAITERS_PER_REQUEST
+        {
+            request.refused.push(subagent);
+        }
+        Some(request.id.clone())
     }
 
     pub fn pending_count(&self) -> usize {
@@ -172,8 +225,8 @@ impl Approvals {
         &self,
         state: &'a mut State,
         owner: Owner,
-        subagent: Option<String>,
         subject: Subject,
+        hints: Hints,
         expires: SystemTime,
     ) -> Option<&'a mut queue::Request> {
         if let Some(index) = state.queue.position(&owner, &subject) {
@@ -182,7 +235,7 @@ impl Approvals {
         if !state.queue.has_room(&owner, &subject) {
             return None;
         }
-        let request = queue::Request::new(state.fresh_id()?, owner, subagent, subject, expires);
+        let request = queue::Request::new(state.fresh_id()?, owner, subject, hints, expires);
         self.revise();
         Some(state.queue.push(request))
     }

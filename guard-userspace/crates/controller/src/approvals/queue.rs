@@ -2,27 +2,43 @@
 
 use std::time::SystemTime;
 
+use guard_policy::Target;
+use guard_protocol::approvals::Owner;
 use tokio::sync::oneshot;
 
 use super::limits::{PENDING_IN_ALL, PENDING_PER_OWNER, PENDING_PER_USER};
-use super::subject::{Owner, Subject};
+use super::subject::{Held, Subject};
 
 /// A held process. Dropping this denies it.
 pub(super) struct Waiter {
-    pub pid: u32,
-    pub release: oneshot::Sender<()>,
+    pub held: Held,
+    pub subagent: Option<String>,
+    /// Takes the answer: to go on, or why not.
+    pub release: oneshot::Sender<Result<(), String>>,
+}
+
+/// What the controller knows of a request that helps a person to answer it.
+#[derive(Clone, Default)]
+pub(crate) struct Hints {
+    /// A command's words, as rules match them. The program's resolved name comes last.
+    pub command: Option<Target>,
+    /// A pattern that covers it and its like.
+    pub pattern: Option<String>,
+    /// What the agent would gain, if allowing it gives the boundary away.
+    pub way_out: Option<&'static str>,
 }
 
 pub(super) struct Request {
     pub id: String,
     pub owner: Owner,
-    /// The subagent that asked first.
-    pub subagent: Option<String>,
     pub subject: Subject,
+    pub hints: Hints,
     pub created: SystemTime,
     pub expires: SystemTime,
     /// Attempts that were folded into this request.
     pub count: u64,
+    /// The subagents whose file or connect operation was refused.
+    pub refused: Vec<Option<String>>,
     /// Oldest first. Only commands have waiters, and a command leaves the queue with its last.
     pub waiters: Vec<Waiter>,
 }
@@ -31,12 +47,19 @@ impl Request {
     pub fn new(
         id: String,
         owner: Owner,
-        subagent: Option<String>,
         subject: Subject,
+        hints: Hints,
         expires: SystemTime,
     ) -> Self {
-        let created = SystemTime::now();
-        Self { id, owner, subagent, subject, created, expires, count: 1, waiters: Vec::new() }
+        let (created, refused, waiters) = (SystemTime::now(), Vec::new(), Vec::new());
+        Self { id, owner, subject, hints, created, expires, count: 1, refused, waiters }
+    }
+
+    /// Gives every held process the answer.
+    pub fn release(self, answer: Result<(), String>) {
+        for waiter in self.waiters {
+            let _ = waiter.release.send(answer.clone());
+        }
     }
 }
 
@@ -80,15 +103,20 @@ impl Queue {
         Some(self.0.remove(self.position(owner, subject)?))
     }
 
-    /// Drops the waiters that gave up, and the commands that nobody waits for any more.
-    /// Returns whether anything changed.
-    pub fn withdraw(&mut self) -> bool {
-        let mut changed = false;
-        self.0.retain_mut(|request| {
-            changed |= request.waiters.extract_if(.., |w| w.release.is_closed()).count() > 0;
-            !request.subject.is_command() || !request.waiters.is_empty()
-        });
-        changed
+    pub fn take_if(&mut self, pick: impl Fn(&Request) -> bool) -> Vec<Request> {
+        self.0.extract_if(.., |request| pick(request)).collect()
+    }
+
+    /// Takes some waiters out, and the commands that nobody waits for any more.
+    pub fn withdraw(&mut self, pick: impl Fn(&Waiter) -> bool) -> (Vec<Waiter>, Vec<Request>) {
+        let mut waiters = Vec::new();
+        let is_abandoned = |request: &mut Request| {
+            let before = waiters.len();
+            waiters.extend(request.waiters.extract_if(.., |waiter| pick(waiter)));
+            waiters.len() > before && request.waiters.is_empty()
+        };
+        let requests = self.0.extract_if(.., is_abandoned).collect();
+        (waiters, requests)
     }
 
     /// Lets the file and connect requests of `owner` expire by `deadline`.
@@ -101,9 +129,9 @@ impl Queue {
         changed
     }
 
-    /// Drops old file and connect requests. Each waiter of a command keeps its own time.
-    pub fn expire(&mut self, now: SystemTime) -> bool {
-        self.0.extract_if(.., |r| !r.subject.is_command() && r.expires <= now).count() > 0
+    /// Takes old file and connect requests out. Each waiter of a command keeps its own time.
+    pub fn expire(&mut self, now: SystemTime) -> Vec<Request> {
+        self.take_if(|r| !r.subject.is_command() && r.expires <= now)
     }
 
     pub fn next_expiry(&self) -> Option<SystemTime> {

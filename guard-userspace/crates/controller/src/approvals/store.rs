@@ -1,43 +1,18 @@
 //! Remembered approvals on disk: one JSON file, replaced in a single step.
 
-use std::ffi::OsString;
 use std::fs::{self, DirBuilder, File};
 use std::io::{self, Write};
-use std::os::unix::ffi::OsStringExt;
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::time::SystemTime;
 
-use guard_common::verdict::Op;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 
-use super::subject::{CommandSubject, Owner, Subject};
-use super::timestamp;
+use super::format::{Document, PatternRecord, Record};
+use super::remembered::{Approval, PatternApproval};
 
 const VERSION: u32 = 1;
 
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub(super) struct Approval {
-    /// The id of the request that it answered.
-    pub id: String,
-    pub owner: Owner,
-    pub subject: Subject,
-    pub granted: SystemTime,
-    pub by: String,
-    pub expires: Option<SystemTime>,
-    /// Never stored: a crash right after its use would bring it back.
-    pub once: bool,
-}
-
-impl Approval {
-    pub fn covers(&self, owner: &Owner, subject: &Subject) -> bool {
-        self.owner == *owner && self.subject == *subject
-    }
-
-    pub fn in_force(&self, now: SystemTime) -> bool {
-        self.expires.is_none_or(|expires| now < expires)
-    }
-}
+type Stored = (Vec<Approval>, Vec<PatternApproval>);
 
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Error {
@@ -68,17 +43,17 @@ impl Store {
         Ok(Self { path: dir.join("approvals.json"), loaded: false })
     }
 
-    pub fn load(&mut self) -> Result<Vec<Approval>, Error> {
+    pub fn load(&mut self) -> Result<Stored, Error> {
         let approvals = match fs::read(&self.path) {
             Ok(bytes) => self.parse(&bytes)?,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => Stored::default(),
             Err(error) => return Err(self.io_error(error)),
         };
         self.loaded = true;
         Ok(approvals)
     }
 
-    fn parse(&self, bytes: &[u8]) -> Result<Vec<Approval>, Error> {
+    fn parse(&self, bytes: &[u8]) -> Result<Stored, Error> {
         #[derive(Deserialize)]
         struct Header {
             version: u32,
@@ -89,18 +64,26 @@ impl Store {
             return Err(Error::Version { path: self.path.clone(), version });
         }
         let document: Document = serde_json::from_slice(bytes).map_err(malformed)?;
-        Ok(document.approvals.into_iter().map(Approval::from).collect())
+        let patterns: Result<_, _> = document.patterns.into_iter().map(TryInto::try_into).collect();
+        let patterns = patterns.map_err(|error| malformed(serde::de::Error::custom(error)))?;
+        Ok((document.approvals.into_iter().map(Approval::from).collect(), patterns))
     }
 
     /// Does all that can fail for want of space.
-    pub fn prepare(&self, approvals: &[Approval]) -> Result<Prepared<'_>, Error> {
+    pub fn prepare(
+        &self,
+        approvals: &[Approval],
+        patterns: &[PatternApproval],
+    ) -> Result<Prepared<'_>, Error> {
         if !self.loaded {
             return Err(Error::NotLoaded { path: self.path.clone() });
         }
         let write = || {
             let lasting = approvals.iter().filter(|approval| !approval.once);
             let approvals = lasting.map(Record::try_from).collect::<io::Result<_>>()?;
-            let mut bytes = serde_json::to_vec_pretty(&Document { version: VERSION, approvals })?;
+            let patterns = patterns.iter().map(PatternRecord::from).collect();
+            let mut bytes =
+                serde_json::to_vec_pretty(&Document { version: VERSION, approvals, patterns })?;
             bytes.push(b'\n');
             let mut options = File::options();
             let mut file =
@@ -127,132 +110,5 @@ impl Prepared<'_> {
         fs::rename(store.draft(), &store.path)
             .and_then(|()| File::open(store.path.with_file_name("."))?.sync_all())
             .map_err(|error| store.io_error(error))
-    }
-}
-
-// An unknown field may be a restriction, so a reader that ignored it would approve too much.
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Document {
-    version: u32,
-    approvals: Vec<Record>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(deny_unknown_fields)]
-struct Record {
-    id: String,
-    uid: u32,
-    agent: String,
-    workspace: Option<StoredPath>,
-    subject: StoredSubject,
-    granted: Time,
-    by: String,
-    expires: Option<Time>,
-}
-
-#[derive(Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-enum StoredSubject {
-    Command(CommandSubject),
-    Read(StoredPath),
-    Write(StoredPath),
-    Delete(StoredPath),
-    Exec(StoredPath),
-    Connect(String),
-}
-
-/// JSON strings can't hold every path.
-#[derive(Serialize, Deserialize)]
-#[serde(untagged)]
-enum StoredPath {
-    Text(String),
-    Bytes(Vec<u8>),
-}
-
-#[derive(Clone, Serialize, Deserialize)]
-#[serde(into = "String", try_from = "String")]
-struct Time(SystemTime);
-
-impl From<Time> for String {
-    fn from(time: Time) -> Self {
-        timestamp(time.0)
-    }
-}
-
-impl TryFrom<String> for Time {
-    type Error = humantime::TimestampError;
-
-    fn try_from(text: String) -> Result<Self, Self::Error> {
-        humantime::parse_rfc3339(&text).map(Self)
-    }
-}
-
-impl From<PathBuf> for StoredPath {
-    fn from(path: PathBuf) -> Self {
-        let text = path.into_os_string().into_string();
-        text.map_or_else(|bytes| Self::Bytes(bytes.into_vec()), Self::Text)
-    }
-}
-
-impl From<StoredPath> for PathBuf {
-    fn from(path: StoredPath) -> Self {
-        match path {
-            StoredPath::Text(text) => text.into(),
-            StoredPath::Bytes(bytes) => OsString::from_vec(bytes).into(),
-        }
-    }
-}
-
-impl TryFrom<&Approval> for Record {
-    type Error = io::Error;
-
-    fn try_from(approval: &Approval) -> io::Result<Self> {
-        let Approval { id, owner, subject, granted, by, expires, once: _ } = approval.clone();
-        let subject = match subject {
-            Subject::Command(command) => StoredSubject::Command(command),
-            Subject::Connect { target } => StoredSubject::Connect(target),
-            Subject::File { op: Op::Read, path } => StoredSubject::Read(path.into()),
-            Subject::File { op: Op::Write, path } => StoredSubject::Write(path.into()),
-            Subject::File { op: Op::Delete, path } => StoredSubject::Delete(path.into()),
-            Subject::File { op: Op::Exec, path } => StoredSubject::Exec(path.into()),
-            Subject::File { op, .. } => {
-                return Err(io::Error::other(format!("{} is no file operation", op.name())));
-            }
-        };
-        Ok(Self {
-            id,
-            uid: owner.uid,
-            agent: owner.agent,
-            workspace: owner.workspace.map(Into::into),
-            subject,
-            granted: Time(granted),
-            by,
-            expires: expires.map(Time),
-        })
-    }
-}
-
-impl From<Record> for Approval {
-    fn from(record: Record) -> Self {
-        let Record { id, uid, agent, workspace, subject, granted, by, expires } = record;
-        let file = |op, path: StoredPath| Subject::File { op, path: path.into() };
-        let subject = match subject {
-            StoredSubject::Command(command) => Subject::Command(command),
-            StoredSubject::Connect(target) => Subject::Connect { target },
-            StoredSubject::Read(path) => file(Op::Read, path),
-            StoredSubject::Write(path) => file(Op::Write, path),
-            StoredSubject::Delete(path) => file(Op::Delete, path),
-            StoredSubject::Exec(path) => file(Op::Exec, path),
-        };
-        Self {
-            id,
-            owner: Owner { uid, agent, workspace: workspace.map(Into::into) },
-            subject,
-            granted: granted.0,
-            by,
-            expires: expires.map(|time| time.0),
-            once: false,
-        }
     }
 }

@@ -7,13 +7,15 @@ use guard_common::verdict::Op;
 use serde::{Deserialize, Serialize};
 
 use guard_policy::text::from_bytes;
+use guard_protocol::approvals::Owner;
 
-/// Whom an approval is for. An agent's subagents share its approvals.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Owner {
-    pub uid: u32,
-    pub agent: String,
-    pub workspace: Option<PathBuf>,
+/// A process that the kernel stopped before its first instruction.
+#[derive(Clone, Debug)]
+pub struct Held {
+    pub pid: u32,
+    /// The resolved program or script.
+    pub program: PathBuf,
+    pub gid: u32,
 }
 
 /// What an approval is for.

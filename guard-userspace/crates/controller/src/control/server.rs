@@ -10,6 +10,7 @@ use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 
 use super::connection::{Connection, Fairness, encode};
+use crate::approvals::Person;
 use crate::controller::{Caller, Handle};
 use crate::events::{Snapshot, Subscription};
 use crate::shares::Share;
@@ -129,8 +130,11 @@ impl Server {
         ensure!(uid == 0 || !for_root, "only root may do that");
         let reply = match request {
             Request::Run { agent, child } => {
-                let (serial, notices) =
+                let started =
                     while_connected(connection, controller.start(caller, agent, child)).await?;
+                let Some((serial, notices)) = started else {
+                    return connection.send(&done(())?).await;
+                };
                 drop(portion);
                 for notice in notices {
                     connection.send(&Reply::Notice(notice)).await?;
@@ -157,6 +161,23 @@ impl Server {
             }
             Request::Detach { id } => done(controller.detach(uid, &id).await?),
             Request::Reload => done(controller.reload().await?),
+            Request::Launches => done(controller.lock().launched_by(uid)),
+            Request::Reapply { serial, agent } => {
+                done(controller.reapply(caller, serial, agent).await?)
+            }
+            Request::Owned(owner) => {
+                return self
+                    .send_long(connection, uid, move || {
+                        Ok(controller.lock().newest_of(uid, &owner))
+                    })
+                    .await;
+            }
+            Request::Allow { owner, key, patterns, time } => done(
+                controller.allow(Person::at_terminal(uid), owner, (key, patterns), time).await?,
+            ),
+            Request::AllowPattern { id, pattern, time } => done(
+                controller.allow_pattern(Person::at_terminal(uid), id, Some(pattern), time).await?,
+            ),
             Request::Kill { id } => done(controller.lock().kill(uid, &id)?),
             Request::Override { id, time, reason } => {
                 done(controller.override_for(uid, &id, time, &reason).await?)
@@ -211,7 +232,7 @@ impl Server {
             return Ok(());
         }
         let end = self.controller.finish_run(serial).await;
-        for reply in events.rest() {
+        for reply in events.queued() {
             connection.send(&reply).await?;
         }
         connection.send(&end).await

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
-use guard_protocol::requests::{NewAgent, check_id};
+use guard_protocol::requests::{Listener, NewAgent, check_id};
 use guard_sys::cgroup::Cgroup;
 use guard_sys::mounts::{is_arranged_by_root, namespace_of};
 use guard_sys::process::{Process, cgroup_of};
@@ -15,30 +15,36 @@ use super::lifecycle::{Built, NewScope};
 use super::policies::Policies;
 use super::{Caller, Controller, Handle};
 use crate::library::is_roots;
+use crate::scopes::Agent;
 use crate::scopes::grants::{Grants, Marks};
-use crate::scopes::records::{AgentRecord, Layer, Record, Role};
-use crate::scopes::{Agent, stack};
+use crate::scopes::records::{AgentRecord, Launch, Layer, Record, Role};
+use crate::scopes::stack::{self, Below};
 use crate::tables::Purpose;
 
 /// An agent that has passed every check, with its policies resolved.
-struct Candidate {
+pub(super) struct Candidate {
     id: String,
-    record: AgentRecord,
-    layer: Layer,
+    pub record: AgentRecord,
+    pub layer: Layer,
     policies: Arc<Policies>,
-    notices: Vec<String>,
+    pub notices: Vec<String>,
 }
 
 impl Handle {
-    async fn validate(&self, caller: &Caller, new: NewAgent) -> anyhow::Result<Candidate> {
+    pub(super) async fn validate(
+        &self,
+        caller: &Caller,
+        new: NewAgent,
+    ) -> anyhow::Result<Candidate> {
         self.lock().require_enforcing()?;
         check_id(&new.id)?;
         let uid = new.user.unwrap_or(caller.uid);
         ensure!(caller.uid == 0 || uid == caller.uid, "only root may pass --user");
         let user = self.look_up(uid, "the user database", move || User::with_uid(uid)).await?;
-        let (NewAgent { id, context, program, events, .. }, policies) =
-            (new.clone(), self.lock().policies.clone());
-        let (mut layer, notices) = self.layer(&policies, new.policy, &user, &context).await?;
+        let NewAgent { id, context, program, events, recipe, protected, .. } = new;
+        let policies = self.lock().policies.clone();
+        let (mut layer, notices) =
+            self.layer(&policies, new.policy, new.additions, &user, &context).await?;
         layer.audit = new.audit;
         if caller.uid == 0 && layer.source.is_none() {
             let policy = layer.policy.clone();
@@ -49,14 +55,26 @@ impl Handle {
                 .filter(|_| is_roots)
                 .and_then(|file| file.into_os_string().into_string().ok());
         }
+        layer.extension.take_if(|_| layer.source.is_none());
         let ceiling = self.ceiling(&policies, &user, &context, caller.uid != 0).await?;
         // The program can be run despite every default, the ceiling's too. So under a ceiling
         // only root may name it, and others get the controller's own.
         let trusted = caller.uid == 0 || ceiling.is_none();
         let program = if trusted { program } else { std::env::current_exe().ok() };
         let (attached, namespaces, frozen) = (false, Vec::new(), None);
-        let record =
-            AgentRecord { user, context, ceiling, attached, namespaces, program, events, frozen };
+        let has_listener = new.listener == Listener::Running;
+        let launch = Some(Launch { uid: caller.uid, recipe, protected, has_listener });
+        let record = AgentRecord {
+            user,
+            context,
+            ceiling,
+            attached,
+            namespaces,
+            program,
+            events,
+            frozen,
+            launch,
+        };
         Ok(Candidate { id, record, layer, policies, notices })
     }
 
@@ -73,9 +91,9 @@ impl Handle {
             record.namespaces.extend(controller.follow_mounts(process)?);
             controller.mounts.view(&record.namespaces)
         };
-        let marks = Marks::default().updated(&self.shared.approvals.active(&record.owner(&id)));
+        let marks = Marks::default().updated(&self.shared.approvals, &id, &record);
         let (uid, role) = (record.user.uid, Role::Agent(record.into()));
-        let stack = stack::stack(&role, Some(&layer), stack::base(&policies.floor, &marks))?;
+        let stack = stack::stack(&role, Some(&layer), Below::Machine(&policies.floor, &marks))?;
         self.make_room(uid, None).await?;
         let table = self.shared.tables.build(uid, &stack, &view, Purpose::NewScope).await?;
         self.require_resolver(&stack).await?;
@@ -83,26 +101,33 @@ impl Handle {
         Ok(NewScope { id, role, layer: Some(layer), built: Built { stack, table }, agent })
     }
 
-    /// Guards a child of the caller, which waits for that. Returns its serial, and any warnings.
+    /// Guards a child of the caller, which waits for that. Returns its serial, and any warnings;
+    /// or nothing, if the caller has yet to start a listener.
     pub async fn start(
         &self,
         caller: &Caller,
         new: NewAgent,
         child: u32,
-    ) -> anyhow::Result<(u32, Vec<String>)> {
+    ) -> anyhow::Result<Option<(u32, Vec<String>)>> {
         let child = Process::open(child).context("finding the command's process")?;
         self.lock().require_own_child(caller, &child)?;
         let is_host = self.lock().mounts.is_host(child.examine(namespace_of)?);
         let own_mounts = (!is_host && child.examine(is_arranged_by_root)?).then_some(&child);
         loop {
             let candidate = self.validate(caller, new.clone()).await?;
+            if new.listener == Listener::OnDemand
+                && !new.audit
+                && candidate.layer.policy.asks_to_run()
+            {
+                return Ok(None);
+            }
             let (generation, notices) = (candidate.policies.generation, candidate.notices.clone());
             let scope = self.prepare(candidate, own_mounts).await?;
             let mut controller = self.lock();
             // A reload that came meanwhile didn't know of this agent.
             if controller.policies.generation == generation {
                 controller.follow_mounts(own_mounts)?;
-                return Ok((controller.guard_child(caller, &child, scope)?, notices));
+                return Ok(Some((controller.guard_child(caller, &child, scope)?, notices)));
             }
         }
     }
@@ -184,8 +209,10 @@ impl Controller {
     /// Returns the child's cgroup.
     fn require_own_child(&self, caller: &Caller, child: &Process) -> anyhow::Result<PathBuf> {
         let (status, origin) = (child.status()?, child.cgroup(&self.shared.cgroup_root)?);
+        // A run's listener stands between the two.
+        let grandparent = || Some(Process::open(status.parent).ok()?.status().ok()?.parent);
         ensure!(
-            status.parent == caller.process.pid()
+            (status.parent == caller.process.pid() || grandparent() == Some(caller.process.pid()))
                 && caller.process.is_alive()
                 && (caller.uid == 0 || status.uids == [caller.uid; 4])
                 && self.scopes.at(&origin).is_none(),

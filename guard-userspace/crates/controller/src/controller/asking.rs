@@ -5,7 +5,7 @@ use std::time::SystemTime;
 
 use guard_common::maps::GrantKey;
 use guard_common::verdict::{Op, Verdict};
-use guard_policy::Target;
+use guard_policy::{Key, Lift, Target, Tier};
 use guard_protocol::events::{Event, timestamp};
 use guard_sys::mounts::View;
 use guard_sys::process::Process;
@@ -13,10 +13,11 @@ use rustix::process::Signal;
 use tokio::io::Interest;
 
 use super::{Controller, Handle};
-use crate::approvals::{Held, Subject};
+use crate::approvals::{Held, Hints, Subject, suggest};
 use crate::kernel::Decoded;
 use crate::readiness::Readiness;
-use crate::reports::describe::names_of;
+use crate::reports::advice;
+use crate::reports::describe::{command_of, names_of};
 
 impl Controller {
     /// Counts a denial that the kernel didn't see.
@@ -34,6 +35,7 @@ impl Controller {
         target: Option<Target>,
         event: &mut Event,
     ) {
+        let hints = self.hints(serial, op, target.as_ref());
         let subject = match target {
             Some(Target::Path { names, directory }) => names.into_iter().next().map(|path| {
                 Subject::File { op, path: if directory { path.join("") } else { path } }
@@ -42,10 +44,30 @@ impl Controller {
             None => None,
         };
         let (owner, subagent) = (self.scopes.agent_of(serial).owner(), event.subagent.clone());
+        let way_out = hints.way_out;
         event.request =
-            subject.and_then(|subject| self.shared.approvals.request(owner, subagent, subject));
+            subject.and_then(|it| self.shared.approvals.request_with(owner, subagent, it, hints));
         if event.request.is_none() {
             event.reason = Some("no request could be queued for it".to_owned());
+        } else {
+            (event.allow, event.advice) = (None, way_out.map(advice::withheld));
+        }
+    }
+
+    fn hints(&self, serial: u32, op: Op, target: Option<&Target>) -> Hints {
+        let Some((key, target)) = Key::of(op).zip(target) else { return Hints::default() };
+        let (boundary, home) =
+            (self.scopes.boundary(serial), &self.scopes.agent_of(serial).record.context.home);
+        let is_safe = |pattern: &String| {
+            Lift::new(key, pattern, Tier::Ask)
+                .is_ok_and(|lift| boundary.given_away_by(&lift).is_none())
+        };
+        // An answer lifts no deny, so a command's pattern can't reach what a preset forbids.
+        let is_command = key == Key::Command;
+        Hints {
+            command: is_command.then(|| target.clone()),
+            pattern: suggest(target, home).filter(|pattern| is_command || is_safe(pattern)),
+            way_out: boundary.crossed_by(key, target),
         }
     }
 
@@ -65,6 +87,7 @@ impl Controller {
         let program = names_of(report, view).into_iter().next().unwrap_or_default();
         let agent = self.scopes.agent_of(serial);
         let (owner, held) = (agent.owner(), Held { pid, program, gid: agent.record.user.gid });
+        let hints = self.hints(serial, Op::Command, command_of(report).as_ref());
         let (approvals, handle) = (self.shared.approvals.clone(), self.handle());
         tokio::spawn(async move {
             let mut told = false;
@@ -75,27 +98,34 @@ impl Controller {
                 controller.events.flush();
             };
             let answer = tokio::select! {
-                allowed = approvals.decide(owner, event.subagent.clone(), held, tell) => Some(allowed),
+                answer = approvals.judge(owner, event.subagent.clone(), held, hints, tell) => Some(answer),
                 _ = exit.changed() => None,
             };
             let mut controller = handle.lock();
             if let Some(agent) = controller.scopes.state_mut(serial) {
                 agent.settled += u64::from(!told);
             }
-            if let Some(allowed) = answer {
-                controller.release(&process, allowed, (serial, op, event));
+            if let Some(answer) = answer {
+                controller.release(&process, answer, (serial, op, event));
             }
         });
     }
 
-    fn release(&mut self, process: &Process, allowed: bool, (serial, op, asked): (u32, Op, Event)) {
-        if allowed && process.is_alive() && self.kernel.held.remove(&process.pid()).is_ok() {
+    fn release(
+        &mut self,
+        process: &Process,
+        answer: anyhow::Result<()>,
+        (serial, op, asked): (u32, Op, Event),
+    ) {
+        if answer.is_ok() && process.is_alive() && self.kernel.held.remove(&process.pid()).is_ok() {
             let _ = process.signal(Signal::CONT);
             return;
         }
         self.count(serial, op, Verdict::Deny);
         let (time, verdict) = (timestamp(SystemTime::now()), Verdict::Deny.name().to_owned());
-        let reason = Some("nobody approved it".to_owned());
+        let reason = Some(
+            answer.err().map_or("it ended before its release".into(), |why| format!("{why:#}")),
+        );
         self.publish(serial, Event { time, verdict, reason, ..asked });
         self.events.flush();
         let _ = process.signal(Signal::KILL);
@@ -119,11 +149,15 @@ impl Controller {
     /// ends at once, and what is new counts when the agent's tables mark it.
     pub(super) fn sync_grants(&mut self, agent: u32) -> anyhow::Result<()> {
         let (owner, approvals) = (self.scopes.agent_of(agent).owner(), &self.shared.approvals);
+        let wanted = self.wanted_marks(agent);
         let Some(state) = self.scopes.state_mut(agent) else { return Ok(()) };
         let active = approvals.active(&owner);
         let synced = state.grants.sync(agent, &active, &mut self.kernel.grants, approvals);
-        state.installing = (!matches!(synced, Ok(true))).then(|| approvals.installing(owner));
-        if state.grants.marks.updated(&active).list != state.grants.marks.list {
+        let is_current = wanted.as_ref() == Some(&state.grants.marks);
+        let has_lifts = wanted.is_some_and(|wanted| wanted.lifts == state.grants.marks.lifts);
+        state.installing =
+            (!(has_lifts && matches!(synced, Ok(true)))).then(|| approvals.installing(owner));
+        if !is_current {
             self.schedule_rebuild(agent);
         }
         synced.map(drop)

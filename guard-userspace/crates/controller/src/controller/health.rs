@@ -227,7 +227,9 @@ impl Handle {
 
     async fn tick(&self) {
         self.shared.resolvers.expire();
+        self.shared.resolvers.copies.free_unused().await;
         self.shared.pacer.expire();
+        self.shared.page_readers.expire();
         self.lock().events.expire();
         if let Err(error) = self.sweep_agents().await {
             tracing::error!("looking for agents that have ended: {error}");

@@ -4,6 +4,7 @@
 //! threads without that lock, so they check afterwards that what they saw still holds.
 
 mod agents;
+mod allow;
 mod asking;
 mod events;
 mod health;
@@ -11,7 +12,9 @@ mod lifecycle;
 mod mounts;
 mod names;
 mod operate;
+mod page;
 mod policies;
+mod reapply;
 mod rebuild;
 mod reload;
 mod reports;
@@ -75,6 +78,7 @@ pub struct Shared {
     tables: Tables,
     resolvers: Resolvers,
     supervisor: Supervisor,
+    page_readers: page::Readers,
     reloading: tokio::sync::Mutex<reload::Proven>,
 }
 
@@ -130,6 +134,7 @@ impl Handle {
             scans: Turns::new(1),
             resolvers: Resolvers::new(shares.clone()),
             supervisor: Supervisor::new(!options.transient),
+            page_readers: page::Readers::default(),
             reloading: Default::default(),
             shares,
             config,

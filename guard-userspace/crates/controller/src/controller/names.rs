@@ -19,6 +19,7 @@ use super::{Controller, Handle};
 use crate::approvals::{ActiveApproval, Subject};
 use crate::kernel::{AdmissionMap, Decoded, Redirects};
 use crate::names::{Admissions, Approval, Blame, Host, Names, Objection, ScopeId};
+use crate::reports::advice::Refusal;
 use crate::reports::describe;
 use crate::scopes::grants::deadline;
 
@@ -217,6 +218,9 @@ impl Controller {
             );
         }
         let mut event = Event { pid, uid, exe, target, rule, reason, ..event };
+        let refusal =
+            Refusal { scopes: &self.scopes, serial, stack: &scope.stack, layers: 1 << layer };
+        refusal.advise(Op::Connect, None, &mut event);
         self.count(serial, Op::Connect, verdict);
         if verdict == Verdict::Ask {
             // The request takes the name and the ports from the event.

@@ -3,14 +3,15 @@
 use std::sync::Arc;
 
 use anyhow::{Context as _, ensure};
-use guard_policy::{self as policy, Context, Floor, Parsed, Resolved};
+use guard_policy::{self as policy, Addition, Context, Floor, Parsed, Resolved};
 use guard_protocol::jobs::AsCeiling;
 use guard_protocol::requests::PolicyChoice;
 use guard_sys::users::User;
 
 use super::Handle;
 use crate::library::Library;
-use crate::scopes::records::Layer;
+use crate::scopes::records::{Extension, Layer};
+use crate::workers::Job;
 
 /// What root provides, as one start or `reload` found it.
 pub struct Policies {
@@ -46,23 +47,46 @@ impl Handle {
         self.look_up(uid, &format!("the file of the policy {spec}"), load).await
     }
 
+    /// One of root's policies, resolved with a person's additions.
+    pub(super) async fn extended(
+        &self,
+        policies: &Policies,
+        parsed: &Arc<Parsed>,
+        additions: Vec<Addition>,
+        user: &User,
+        context: &Context,
+    ) -> anyhow::Result<(Arc<Resolved>, Option<Arc<Extension>>)> {
+        let extension = Extension::of(parsed.hash(), additions);
+        let additions =
+            extension.as_ref().map(|it| (it.additions.clone(), policies.library.dir.clone()));
+        let job = Job { policy: parsed, additions, context, ceiling: None };
+        Ok((self.shared.resolvers.resolve(user, job).await?, extension))
+    }
+
     pub(super) async fn layer(
         &self,
         policies: &Arc<Policies>,
         choice: PolicyChoice,
+        additions: Vec<Addition>,
         user: &User,
         context: &Context,
     ) -> anyhow::Result<(Layer, Vec<String>)> {
-        let resolvers = &self.shared.resolvers;
-        let (policy, source, notices) = match choice {
+        let ((policy, extension), source, notices) = match choice {
             PolicyChoice::Named(name) => {
                 ensure!(policy::is_name(&name), "{name:?} is not the name of a policy");
                 let (parsed, notices) = self.load(user.uid, policies, &name).await?;
-                (resolvers.resolve(user, &parsed, context, None).await?, Some(name), notices)
+                (
+                    self.extended(policies, &parsed, additions, user, context).await?,
+                    Some(name),
+                    notices,
+                )
             }
-            PolicyChoice::Given(policy) => (resolvers.accept(policy).await?, None, Vec::new()),
+            PolicyChoice::Given(policy) => {
+                let policy = self.shared.resolvers.copies.accept(policy).await?;
+                ((policy, Extension::of("", additions)), None, Vec::new())
+            }
         };
-        Ok((Layer { policy, source, audit: false }, notices))
+        Ok((Layer { policy, source, extension, audit: false }, notices))
     }
 
     /// The ceiling for one agent. With `verify`, the context is only the caller's word.
@@ -75,7 +99,11 @@ impl Handle {
     ) -> anyhow::Result<Option<Arc<Resolved>>> {
         let Some(ceiling) = &policies.library.ceiling else { return Ok(None) };
         let role = Some(AsCeiling { home: user.home.clone(), verify });
-        let resolved = self.shared.resolvers.resolve(user, ceiling, context, role).await;
+        let resolved = self
+            .shared
+            .resolvers
+            .resolve(user, Job { ceiling: role, ..Job::new(ceiling, context) })
+            .await;
         resolved.map(Some).context("under the administrator's ceiling")
     }
 }

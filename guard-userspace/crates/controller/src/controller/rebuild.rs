@@ -7,7 +7,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
-use guard_policy::Resolved;
 use guard_protocol::requests::Reply;
 use guard_sys::mounts::View;
 use tokio::sync::OwnedMutexGuard;
@@ -17,9 +16,10 @@ use super::lifecycle::Built;
 use super::policies::Policies;
 use super::{Controller, Handle};
 use crate::mounts::{Drift, drift};
+use crate::scopes::AgentRef;
 use crate::scopes::grants::Marks;
 use crate::scopes::records::{AgentRecord, Layer, Record, Role};
-use crate::scopes::stack;
+use crate::scopes::stack::{self, Below};
 use crate::tables::Purpose;
 
 /// The wait after a failure doubles from the first to the second.
@@ -65,7 +65,7 @@ impl Controller {
 
     fn plan(&mut self, agent: u32) -> Option<Plan> {
         self.scopes.state_mut(agent)?.is_stale = false;
-        let (state, owner) = (self.scopes.state(agent)?, self.scopes.agent_of(agent).owner());
+        let state = self.scopes.state(agent)?;
         Some(Plan {
             records: self
                 .scopes
@@ -76,8 +76,15 @@ impl Controller {
             policies: self.policies.clone(),
             generation: state.generation,
             view: state.view.clone(),
-            marks: state.grants.marks.updated(&self.shared.approvals.active(&owner)),
+            marks: self.wanted_marks(agent)?,
         })
+    }
+
+    /// What an agent's tables should mark by now.
+    pub(super) fn wanted_marks(&self, agent: u32) -> Option<Marks> {
+        let marks = &self.scopes.state(agent)?.grants.marks;
+        let AgentRef { id, record, .. } = self.scopes.agent_of(agent);
+        Some(marks.updated(&self.shared.approvals, id, record))
     }
 
     /// Switches each scope to its new table, in one step for each.
@@ -103,6 +110,7 @@ impl Controller {
         }
         let Some(state) = self.scopes.state_mut(agent) else { return Ok(()) };
         (state.compiled_view, state.grants.marks) = (plan.view, plan.marks);
+        state.boundary.take();
         result.and(self.sync_grants(agent))?;
         if let Some(state) = self.scopes.state_mut(agent) {
             (state.generation, state.failure) = (Some(plan.policies.generation), None);
@@ -118,7 +126,10 @@ impl Controller {
     pub(super) fn is_outdated(&self, agent: u32) -> bool {
         self.scopes.state(agent).is_some_and(|state| {
             let (old, new) = (&state.compiled_view.filesystems, &state.view.filesystems);
+            let lifts = &state.grants.marks.lifts;
+            let is_revoked = |wanted: Marks| lifts.iter().any(|it| !wanted.lifts.contains(it));
             state.generation != Some(self.policies.generation)
+                || !lifts.is_empty() && self.wanted_marks(agent).is_some_and(is_revoked)
                 || drift(&self.scopes[agent].stack, old, new) == Drift::Unsafe
         })
     }
@@ -183,7 +194,7 @@ impl Handle {
         result.inspect_err(|error| self.lock().note_failure(agent, format!("{error:#}")))
     }
 
-    /// Gives an attached agent another policy. After an error it keeps the one that it has.
+    /// Gives an agent another policy. After an error it keeps the one that it has.
     pub(super) async fn replace(
         &self,
         agent: u32,
@@ -210,8 +221,8 @@ impl Handle {
         for record in &plan.records {
             let below = match plan.records.iter().position(|it| Some(it.serial) == record.parent())
             {
-                Some(parent) => (*built[parent].stack).clone(),
-                None => stack::base(&plan.policies.floor, &plan.marks),
+                Some(parent) => Below::Parent(&built[parent].stack),
+                None => Below::Machine(&plan.policies.floor, &plan.marks),
             };
             let stack = stack::stack(&record.role, record.layer.as_ref(), below)?;
             let table =
@@ -228,9 +239,8 @@ impl Handle {
         let (id, agent) = (records[0].id.clone(), records[0].agent().context("no agent")?.clone());
         let (user, context) = (&agent.user, &agent.context);
         // A restart alone must not stop an agent, say because one of its mounts is dead.
-        let may_stay = |old: &Resolved, hash: &str| {
-            generation.is_none() && agent.frozen.is_none() && old.hash() == hash
-        };
+        let may_stay =
+            |old: &str, new: &str| generation.is_none() && agent.frozen.is_none() && old == new;
         let keep = |error: anyhow::Error| {
             tracing::error!("agent {id} keeps its policy as it was: {error:#}")
         };
@@ -244,14 +254,18 @@ impl Handle {
                     continue;
                 }
             };
-            match self.shared.resolvers.resolve(user, &parsed, context, None).await {
-                Err(error) if may_stay(&layer.policy, parsed.hash()) => keep(error),
-                resolved => layer.policy = resolved?,
+            let additions =
+                layer.extension.as_ref().map(|it| it.additions.clone()).unwrap_or_default();
+            let old_hash =
+                layer.extension.as_ref().map_or(layer.policy.hash(), |it| &it.source_hash);
+            match self.extended(policies, &parsed, additions, user, context).await {
+                Err(error) if may_stay(old_hash, parsed.hash()) => keep(error),
+                resolved => (layer.policy, layer.extension) = resolved?,
             }
         }
         let ceilings = agent.ceiling.as_ref().zip(policies.library.ceiling.as_ref());
         match self.ceiling(policies, user, context, false).await {
-            Err(error) if ceilings.is_some_and(|(old, new)| may_stay(old, new.hash())) => {
+            Err(error) if ceilings.is_some_and(|(old, new)| may_stay(old.hash(), new.hash())) => {
                 keep(error)
             }
             ceiling => records[0].agent_mut().context("no agent")?.ceiling = ceiling?,

@@ -19,6 +19,7 @@ use super::policies::Policies;
 use crate::library::{Library, typical_context};
 use crate::scopes::stack;
 use crate::tables::Purpose;
+use crate::workers::Job;
 
 /// How long an agent may run on under its old policies, while its new tables are built.
 const SWITCH_TIME: Duration = Duration::from_secs(60);
@@ -104,7 +105,7 @@ impl Handle {
         let (root, context) =
             (User { name: "root".into(), uid: 0, gid: 0, home: "/root".into() }, typical_context());
         let resolve =
-            async |policy| self.shared.resolvers.resolve(&root, policy, &context, None).await;
+            async |policy| self.shared.resolvers.resolve(&root, Job::new(policy, &context)).await;
         let ceiling = match &policies.library.ceiling {
             Some(ceiling) => Some(resolve(ceiling).await?),
             None => None,

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use guard_common::limits::{RING_BYTES, SMALL_PAYLOAD};
 use guard_common::report::{Reason, flag};
-use guard_common::verdict::Verdict;
+use guard_common::verdict::{Op, Verdict};
 use guard_policy::Stack;
 use guard_sys::mounts::View;
 use tokio::io::Interest;
@@ -15,6 +15,7 @@ use tokio::sync::{Notify, oneshot};
 use super::{Controller, Handle};
 use crate::kernel::Decoded;
 use crate::readiness::Readiness;
+use crate::reports::advice::{Refusal, refused_command};
 use crate::reports::describe::describe;
 use crate::reports::{Folds, Queue};
 
@@ -146,6 +147,12 @@ impl Controller {
             return self.hold(report, view, event);
         }
         self.name_host(report, stack, target.as_ref(), &mut event);
+        if report.reason == Reason::Policy {
+            let command = (report.op == Op::Command).then(|| refused_command(report, stack));
+            let refusal =
+                Refusal { scopes: &self.scopes, serial, stack, layers: report.head.layers };
+            refusal.advise(report.op, command.as_ref().unwrap_or(&target).as_ref(), &mut event);
+        }
         if report.verdict == Verdict::Ask {
             self.leave_request(serial, report.op, target, &mut event);
             return self.publish(serial, event);

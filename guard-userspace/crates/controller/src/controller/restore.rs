@@ -13,9 +13,10 @@ use tokio::time::timeout;
 use super::agents::own_cgroups;
 use super::lifecycle::Built;
 use super::{Controller, Handle};
+use crate::scopes::Agent;
 use crate::scopes::grants::{Grants, Marks};
 use crate::scopes::records::{self, Record};
-use crate::scopes::{Agent, stack};
+use crate::scopes::stack::{self, Below};
 use crate::shares::Share;
 use crate::tables::{Lease, Purpose};
 
@@ -85,23 +86,22 @@ impl Handle {
         inherited: &mut HashMap<u32, Lease>,
     ) -> anyhow::Result<()> {
         if let Some(layer) = &mut record.layer {
-            layer.policy = self.shared.resolvers.accept(layer.policy.clone()).await?;
+            layer.policy = self.shared.resolvers.copies.accept(layer.policy.clone()).await?;
         }
         if let Some(ceiling) = record.agent_mut().and_then(|agent| agent.ceiling.as_mut()) {
-            *ceiling = self.shared.resolvers.accept(ceiling.clone()).await?;
+            *ceiling = self.shared.resolvers.copies.accept(ceiling.clone()).await?;
         }
         let (uid, stack, view, is_guarded) = {
             let mut controller = self.lock();
             let uid = controller.user_of(&record)?;
             controller.follow_again(&record);
+            let no_marks = Marks::default();
             let (below, agent) = match record.parent() {
                 Some(parent) => (
-                    (*controller.scopes[parent].stack).clone(),
+                    Below::Parent(&controller.scopes[parent].stack),
                     Some(controller.scopes.agent_of(parent).record),
                 ),
-                None => {
-                    (stack::base(&controller.policies.floor, &Marks::default()), record.agent())
-                }
+                None => (Below::Machine(&controller.policies.floor, &no_marks), record.agent()),
             };
             let namespaces = agent.map(|agent| agent.namespaces.clone()).unwrap_or_default();
             let stack = stack::stack(&record.role, record.layer.as_ref(), below)?;

@@ -18,7 +18,7 @@ use crate::supervisor::Peer;
 #[derive(Clone)]
 pub enum Services {
     Metrics(Handle, Arc<TcpListener>),
-    Page(Approvals, Views, Arc<TcpListener>),
+    Page(Handle, Views, Arc<TcpListener>),
     Resolver(Handle, Names),
     Telegram(Approvals),
 }
@@ -53,8 +53,8 @@ impl Peer for Services {
                 MetricsRequest::Figures => Ok(to_value(handle.figures().await?)?),
                 MetricsRequest::Faults => Ok(handle.lock().faults().into()),
             },
-            (Self::Page(approvals, views, _), Request::Page(request)) => {
-                approvals.answer_page(request, &views).await
+            (Self::Page(handle, views, _), Request::Page(request)) => {
+                handle.answer_page(request, &views).await
             }
             (Self::Resolver(handle, names), Request::Resolver(request)) => {
                 // Each look-up starts with this request.
@@ -97,7 +97,7 @@ impl Handle {
                 Service::Page,
                 approvals
                     .bind_page()
-                    .map(|it| Services::Page(approvals.clone(), self.views(), it.into())),
+                    .map(|it| Services::Page(self.clone(), self.views(), it.into())),
             );
         }
         if config.approvals.telegram.is_some() {

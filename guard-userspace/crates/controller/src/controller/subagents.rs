@@ -8,7 +8,7 @@ use guard_protocol::requests::{NewSubagent, check_id};
 use super::lifecycle::{Built, MAX_SUBAGENTS, NewScope};
 use super::{Caller, Controller, Handle};
 use crate::scopes::records::{Layer, Role};
-use crate::scopes::stack;
+use crate::scopes::stack::{self, Below};
 use crate::tables::Purpose;
 
 /// Beyond this many, the least recently used empty ones are removed.
@@ -42,7 +42,7 @@ impl Handle {
             if let Some(choice) = policy.clone() {
                 layer = Some(Layer {
                     audit,
-                    ..self.layer(&policies, choice, &user, &context).await?.0
+                    ..self.layer(&policies, choice, Vec::new(), &user, &context).await?.0
                 });
             }
             let wanted = Wanted { caller, parent, id: &id, kind: kind.as_deref(), layer };
@@ -59,7 +59,7 @@ impl Handle {
                 let (parent, agent) =
                     scopes.get(parent).zip(scopes.state(agent)).context("the caller has ended")?;
                 (
-                    stack::stack(&role, wanted.layer.as_ref(), (*parent.stack).clone())?,
+                    stack::stack(&role, wanted.layer.as_ref(), Below::Parent(&parent.stack))?,
                     agent.compiled_view.clone(),
                 )
             };

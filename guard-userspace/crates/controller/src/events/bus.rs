@@ -42,7 +42,7 @@ impl Subscription {
     }
 
     /// What is queued now.
-    pub fn rest(mut self) -> Vec<Reply> {
+    pub fn queued(&mut self) -> Vec<Reply> {
         let loss = self.loss();
         std::iter::from_fn(|| self.events.try_recv().ok()).chain(loss).collect()
     }
@@ -206,9 +206,9 @@ mod tests {
         bus.expect_run(7, 1000);
         bus.publish(&[7, 8], Event { uid: 1000, ..Event::default() });
 
-        assert_eq!(followers.map(|it| it.rest().len()), [1, 1, 0]);
+        assert_eq!(followers.map(|mut it| it.queued().len()), [1, 1, 0]);
         assert!(bus.follow_run(1001, 7).is_err());
-        assert_eq!(bus.follow_run(1000, 7).unwrap().rest().len(), 1);
+        assert_eq!(bus.follow_run(1000, 7).unwrap().queued().len(), 1);
         assert_eq!([7, 8, 9].map(|scope| bus.recent_below(7, scope).len()), [1, 1, 0]);
     }
 }

@@ -157,12 +157,14 @@ impl Rules {
                 let decision = layer.decide(name, port);
                 let is_lifted = answered && decision.verdict == Some(Verdict::Ask);
                 let mut marks = Marks::default();
-                if is_lifted {
+                let by_pattern = decision.rule.as_ref().is_some_and(RuleRef::is_approval);
+                if is_lifted || by_pattern {
                     marks.allow = bit;
                 }
                 for rule in layer.rules.iter().filter(|rule| rule.ports.contains(&port)) {
                     match (rule.tier, blanket.contains(&rule.rule)) {
-                        (Tier::Ask, true) if answered => marks.approved = bit,
+                        (Tier::Ask, true) if answered || by_pattern => marks.approved = bit,
+                        _ if by_pattern || rule.rule.is_approval() => {}
                         // Marking it would undo an exception like `!10.0.0.0/8:*`.
                         (_, true) => {}
                         (Tier::Deny, _) => marks.deny = bit,

@@ -43,7 +43,7 @@ fn base_name(path: &[u8]) -> Vec<u8> {
 }
 
 /// The command as it was given, and as its interpreter got it.
-fn commands(report: &Decoded) -> Option<[Target; 2]> {
+pub(super) fn commands(report: &Decoded) -> Option<[Target; 2]> {
     let text = report.text.strip_suffix(b"\0").unwrap_or(report.text);
     let strings: Vec<&[u8]> = text.split(|&byte| byte == 0).collect();
     let ([invoked, interpreter], argv) = strings.split_first_chunk()?;
@@ -56,6 +56,15 @@ fn commands(report: &Decoded) -> Option<[Target; 2]> {
         command(invoked, report.target()?.1, report.head.detail as usize),
         command(interpreter, report.exe().1, 1),
     ])
+}
+
+/// The command as it was given. If it was cut, only a pattern that ends in `*` matches it.
+pub fn command_of(report: &Decoded) -> Option<Target> {
+    let [mut command, _] = commands(report)?;
+    if let Target::Command { args, .. } = &mut command {
+        args.extend(report.has(flag::TRUNCATED).then(|| "\u{fffd}".into()));
+    }
+    Some(command)
 }
 
 /// What was acted on, as rules match it and in words. A script gives two targets.
@@ -127,6 +136,7 @@ pub fn event(
     Event {
         agent: agent.id.to_owned(),
         subagent: scope.path.clone(),
+        subagent_type: scope.record.kind().map(str::to_owned),
         uid: agent.record.user.uid,
         policy: policy.name().to_owned(),
         policy_hash: policy.hash().to_owned(),

@@ -1,5 +1,6 @@
 //! From the kernel's reports to events.
 
+pub mod advice;
 pub mod describe;
 mod folds;
 mod queue;

@@ -9,14 +9,17 @@ use std::time::SystemTime;
 use anyhow::Context;
 use guard_common::maps::{self, GrantKey};
 use guard_common::verdict::Op;
-use guard_policy::{Grant, GrantTarget};
+use guard_policy::{Grant, GrantTarget, Lift};
 
+use super::records::AgentRecord;
 use crate::approvals::{ActiveApproval, Approvals, Subject};
 use crate::kernel::{GrantMap, Plain, boot_time};
 
-#[derive(Clone, Default)]
+#[derive(Clone, Default, PartialEq)]
 pub struct Marks {
     pub list: Vec<Grant>,
+    /// The approvals of patterns, by id. They are rules of the tables, and need no entry.
+    pub lifts: Vec<(String, Lift)>,
     last_number: u32,
 }
 
@@ -57,11 +60,16 @@ impl Marks {
         self.list.iter().find(|mark| mark.target == *target).map(|mark| mark.number)
     }
 
-    /// The marks for exactly these approvals. A new number is never one that an older table has.
-    pub fn updated(&self, approvals: &[ActiveApproval]) -> Self {
-        let wanted: Vec<_> =
-            approvals.iter().filter_map(|it| Some(target_of(&it.subject)?.1)).collect();
-        let mut marks = self.clone();
+    /// The marks for exactly the approvals that an agent has now. A new number is never one that an
+    /// older table has.
+    pub fn updated(&self, approvals: &Approvals, id: &str, agent: &AgentRecord) -> Self {
+        let owner = agent.owner(id);
+        let wanted: Vec<_> = approvals
+            .active(&owner)
+            .iter()
+            .filter_map(|it| Some(target_of(&it.subject)?.1))
+            .collect();
+        let mut marks = Self { lifts: approvals.lifts(&owner, agent.launcher()), ..self.clone() };
         marks.list.retain(|mark| wanted.contains(&mark.target));
         for target in wanted {
             if marks.number(&target).is_none() {

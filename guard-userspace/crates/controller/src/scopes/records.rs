@@ -9,8 +9,9 @@ use std::sync::Arc;
 use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
 
-use guard_policy::{Context, Resolved};
+use guard_policy::{Addition, Context, Resolved};
 use guard_protocol::paths::RECORDS;
+use guard_protocol::requests::Recipe;
 use guard_sys::cgroup::Cgroup;
 use guard_sys::users::User;
 
@@ -26,8 +27,34 @@ pub struct Layer {
     pub policy: Arc<Resolved>,
     /// The name or root-owned file that `reload` reads again.
     pub source: Option<String>,
+    /// What extends `source`, as its person's files were when they last had them read.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub extension: Option<Arc<Extension>>,
     /// `--audit` was given.
     pub audit: bool,
+}
+
+#[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Extension {
+    /// The hash that the source had by itself.
+    pub source_hash: String,
+    pub additions: Vec<Addition>,
+}
+
+impl Extension {
+    pub fn of(source_hash: &str, additions: Vec<Addition>) -> Option<Arc<Self>> {
+        (!additions.is_empty()).then(|| Self { source_hash: source_hash.into(), additions }.into())
+    }
+}
+
+/// Who started an agent, and how.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Launch {
+    pub uid: u32,
+    pub recipe: Recipe,
+    /// Where its user's own policy and records of trust really lie.
+    pub protected: Vec<PathBuf>,
+    pub has_listener: bool,
 }
 
 /// What an agent and its subagents share.
@@ -45,9 +72,18 @@ pub struct AgentRecord {
     /// Why the controller has frozen its cgroup, if it has.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub frozen: Option<String>,
+    /// The first release didn't record it.
+    #[serde(default)]
+    pub launch: Option<Launch>,
 }
 
 impl AgentRecord {
+    /// The user who chose its policy.
+    pub fn launcher(&self) -> u32 {
+        let likely = if self.attached { 0 } else { self.user.uid };
+        self.launch.as_ref().map_or(likely, |launch| launch.uid)
+    }
+
     pub fn owner(&self, id: &str) -> Owner {
         Owner {
             uid: self.user.uid,

@@ -3,9 +3,9 @@
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Index;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
-use guard_policy::Stack;
+use guard_policy::{Boundary, Stack};
 use guard_sys::mounts::View;
 
 use super::grants::Grants;
@@ -50,6 +50,8 @@ pub struct Agent {
     pub failure: Option<String>,
     /// Keeps a person's answer waiting while the tables lack its mark.
     pub installing: Option<Installing>,
+    /// Its ways out, once a denial has needed them.
+    pub boundary: OnceLock<Boundary>,
 }
 
 impl Agent {
@@ -66,6 +68,7 @@ impl Agent {
             rebuilder: None,
             failure: None,
             installing: None,
+            boundary: OnceLock::new(),
         }
     }
 }
@@ -130,6 +133,13 @@ impl Scopes {
         let Record { serial, id, .. } = &self[self[serial].lineage[0]].record;
         let record = self[*serial].record.agent().expect("a lineage starts with an agent");
         AgentRef { serial: *serial, id, record }
+    }
+
+    /// The ways out for the agent of a scope that exists.
+    pub fn boundary(&self, serial: u32) -> &Boundary {
+        let agent = self.agent_of(serial);
+        let find = || Boundary::of(&self[agent.serial].stack.layers[0], &agent.record.context);
+        self.agents[&agent.serial].boundary.get_or_init(find)
     }
 
     pub fn user_of(&self, serial: u32) -> Option<u32> {

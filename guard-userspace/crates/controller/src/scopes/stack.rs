@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::ensure;
 use guard_common::verdict::{AGENT_LAYER, CEILING, Layers, with_floor};
-use guard_policy::{Floor, Resolved, Stack};
+use guard_policy::{Floor, Resolved, Stack, personal};
 use guard_protocol::config::Config;
 use guard_protocol::paths;
 
@@ -38,8 +38,9 @@ pub fn floor(config: &Config, config_file: Option<&Path>) -> Floor {
     // glibc asks these about users and groups, and falls back to the files.
     let user_databases = ["DynamicUser", "Multiplexer", "Home", "Machine"]
         .map(|name| format!("/run/systemd/userdb/io.systemd.{name}"));
+    let projects = vec![personal::PROJECT_FILE.into()];
     Floor {
-        unwritable: [all_real(own), all_real(configured), all_real(config_file)].concat(),
+        unwritable: [all_real(own), all_real(configured), all_real(config_file), projects].concat(),
         unreadable: [all_real(config.approvals.secret_files()), all_real([paths::RECORDS])]
             .concat(),
         closed_sockets: all_real([paths::CONTROL_SOCKET]),
@@ -60,11 +61,6 @@ fn push_layer(stack: &mut Stack, policy: Arc<Resolved>, audit: bool) -> anyhow::
     Ok(())
 }
 
-/// What lies below an agent's own layers.
-pub fn base(floor: &Floor, marks: &Marks) -> Stack {
-    Stack { floor: floor.clone(), grants: marks.list.clone(), ..Stack::default() }
-}
-
 fn push_ceiling(stack: &mut Stack, ceiling: Option<Arc<Resolved>>) {
     if let Some(ceiling) = &ceiling {
         stack.enforcing = with_floor(if ceiling.audits() { 0 } else { CEILING });
@@ -73,30 +69,55 @@ fn push_ceiling(stack: &mut Stack, ceiling: Option<Arc<Resolved>>) {
     stack.ceiling = ceiling;
 }
 
-/// The layers of a scope, on top of `below`: its parent's stack, or for an agent the [`base`].
-pub fn stack(role: &Role, layer: Option<&Layer>, mut below: Stack) -> anyhow::Result<Arc<Stack>> {
-    let had_names = below.has_host_rules();
+/// What a scope's own layers come on top of.
+pub enum Below<'a> {
+    Machine(&'a Floor, &'a Marks),
+    Parent(&'a Stack),
+}
+
+/// The layers of a scope.
+pub fn stack(role: &Role, layer: Option<&Layer>, below: Below) -> anyhow::Result<Arc<Stack>> {
+    let mut stack = match below {
+        Below::Machine(floor, marks) => {
+            Stack { floor: floor.clone(), grants: marks.list.clone(), ..Stack::default() }
+        }
+        Below::Parent(parent) => parent.clone(),
+    };
+    let had_names = stack.has_host_rules();
     match role {
         Role::Agent(agent) => {
-            push_ceiling(&mut below, agent.ceiling.clone());
-            below.floor.unwritable.extend(agent.events.clone());
-            below.floor.runnable.extend(agent.program.clone());
+            push_ceiling(&mut stack, agent.ceiling.clone());
+            let homes =
+                [&agent.user.home, &agent.context.home].map(|it| it.join(personal::DIRECTORY));
+            let protected = agent.launch.iter().flat_map(|launch| &launch.protected);
+            let mut own =
+                Vec::from_iter(homes.iter().chain(protected).chain(&agent.events).cloned());
+            own.dedup();
+            stack.floor.unwritable.extend(own);
+            stack.floor.runnable.extend(agent.program.clone());
         }
         Role::Subagent { kind, .. } => {
             // A type that no policy lists is only a label; one already applied adds nothing.
-            let typed = kind.as_deref().and_then(|kind| below.subagent(kind)).cloned();
-            if let Some(policy) = typed.map(Arc::new).filter(|it| !below.layers[1..].contains(it)) {
-                push_layer(&mut below, policy, false)?;
+            let typed = kind.as_deref().and_then(|kind| stack.subagent(kind)).cloned();
+            if let Some(policy) = typed.map(Arc::new).filter(|it| !stack.layers[1..].contains(it)) {
+                push_layer(&mut stack, policy, false)?;
             }
         }
     }
-    if let Some(layer) = layer {
-        push_layer(&mut below, layer.policy.clone(), layer.audit)?;
+    if let Some(Layer { policy, audit, .. }) = layer {
+        // No person chose a policy that a subagent brought along, so `allow` lifts none of its denies.
+        let lifted = match below {
+            Below::Machine(_, marks) => {
+                (!marks.lifts.is_empty()).then(|| policy.lifted(&marks.lifts))
+            }
+            Below::Parent(parent) => policy.answered_like(&parent.layers[0]),
+        };
+        push_layer(&mut stack, lifted.map_or_else(|| policy.clone(), Arc::new), *audit)?;
     }
-    if below.has_host_rules() && !had_names {
-        below.floor.closed_sockets.extend(resolver_sockets());
+    if stack.has_host_rules() && !had_names {
+        stack.floor.closed_sockets.extend(resolver_sockets());
     }
-    Ok(below.into())
+    Ok(stack.into())
 }
 
 /// The stack that `run` would give an agent, for finding out whether it compiles.

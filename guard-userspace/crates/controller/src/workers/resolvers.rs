@@ -3,20 +3,22 @@
 //! A worker takes one job at a time, and is used again for a short while: most runs repeat the one
 //! before, and a new process would double their cost.
 
-use std::collections::{HashMap, VecDeque};
-use std::sync::{Arc, Mutex, Weak};
+use std::collections::VecDeque;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, anyhow};
-use guard_policy::{Context, Parsed, Resolved, digest};
+use guard_policy::{Addition, Context, Parsed, Resolved};
 use guard_protocol::jobs::{AsCeiling, Resolution, Resolve};
 use guard_sys::users::User;
 use tokio::time::timeout;
 
+use super::copies::Copies;
 use super::process::{Died, Worker};
 use crate::helper;
 use crate::shares::{Share, Shares};
-use crate::sync::{Turns, lock, on_thread};
+use crate::sync::{Turns, lock};
 
 const AT_ONCE: usize = 4;
 /// A worker keeps the groups that its user had when it started, so it takes no job after this.
@@ -25,6 +27,21 @@ const LIFE: Duration = Duration::from_secs(30);
 const GRACE: Duration = Duration::from_secs(5);
 /// Results that a worker need not send again.
 const KNOWN: usize = 8;
+
+#[derive(Clone)]
+pub struct Job<'a> {
+    pub policy: &'a Arc<Parsed>,
+    /// What extends it, and the policy directory.
+    pub additions: Option<(Vec<Addition>, PathBuf)>,
+    pub context: &'a Context,
+    pub ceiling: Option<AsCeiling>,
+}
+
+impl<'a> Job<'a> {
+    pub fn new(policy: &'a Arc<Parsed>, context: &'a Context) -> Self {
+        Self { policy, additions: None, context, ceiling: None }
+    }
+}
 
 struct Resolver {
     worker: Worker,
@@ -40,13 +57,17 @@ pub struct Resolvers {
     shares: Shares,
     turns: Turns,
     idle: Mutex<Vec<Resolver>>,
-    /// By digest, so that scopes with equal policies share one copy.
-    in_use: Arc<Mutex<HashMap<[u8; 32], Weak<Resolved>>>>,
+    pub copies: Copies,
 }
 
 impl Resolvers {
     pub fn new(shares: Shares) -> Self {
-        Self { shares, turns: Turns::new(AT_ONCE), idle: Mutex::default(), in_use: Arc::default() }
+        Self {
+            shares,
+            turns: Turns::new(AT_ONCE),
+            idle: Mutex::default(),
+            copies: Copies::default(),
+        }
     }
 
     /// Ends the workers that are too old for another job.
@@ -54,13 +75,7 @@ impl Resolvers {
         lock(&self.idle).retain(|resolver| resolver.started.elapsed() < LIFE);
     }
 
-    pub async fn resolve(
-        &self,
-        user: &User,
-        policy: &Arc<Parsed>,
-        context: &Context,
-        ceiling: Option<AsCeiling>,
-    ) -> anyhow::Result<Arc<Resolved>> {
+    pub async fn resolve(&self, user: &User, job: Job<'_>) -> anyhow::Result<Arc<Resolved>> {
         let time = self.shares.config.resolve_time;
         let late = |cause| {
             anyhow!(
@@ -72,7 +87,7 @@ impl Resolvers {
         let _turn = turn.map_err(|_| late("this user's other runs wait for a filesystem"))?;
         let attempt = async |resolver: Option<Resolver>| {
             let mut resolver = resolver.map_or_else(|| self.start(user), Ok)?;
-            let resolved = self.ask(&mut resolver, policy, context, ceiling.clone()).await?;
+            let resolved = self.ask(&mut resolver, job.clone()).await?;
             // After an error it is dropped instead, since a thread of it may hang.
             lock(&self.idle).push(resolver);
             anyhow::Ok(resolved)
@@ -99,55 +114,29 @@ impl Resolvers {
     async fn ask(
         &self,
         resolver: &mut Resolver,
-        policy: &Arc<Parsed>,
-        context: &Context,
-        ceiling: Option<AsCeiling>,
+        Job { policy, additions, context, ceiling }: Job<'_>,
     ) -> anyhow::Result<Arc<Resolved>> {
         let sent = resolver.policies.iter().position(|it| it.is_same(policy));
+        let is_long = sent.is_none() || additions.is_some();
         let job = Resolve {
             number: sent.unwrap_or(resolver.policies.len()),
             policy: sent.is_none().then(|| policy.clone()),
+            additions,
             context: context.clone(),
             ceiling,
             known: resolver.results.iter().map(|(digest, _)| *digest).collect(),
             time: self.shares.config.resolve_time,
         };
         resolver.policies.extend(job.policy.clone());
-        let job = Worker::encode(job, sent.is_none()).await?;
+        let job = Worker::encode(job, is_long).await?;
         let Resolution { digest, policy } = resolver.worker.call(&job).await?;
         let known = resolver.results.iter().position(|(known, _)| *known == digest);
         let policy = match known.and_then(|index| resolver.results.remove(index)) {
             Some((_, policy)) => policy,
-            None => self.accept(policy.context("the worker sent no policy")?).await?,
+            None => self.copies.accept(policy.context("the worker sent no policy")?).await?,
         };
         resolver.results.push_front((digest, policy.clone()));
         resolver.results.truncate(KNOWN);
         Ok(policy)
-    }
-
-    /// Validates a policy that another process resolved, and gives the one copy of it.
-    pub async fn accept(&self, policy: Arc<Resolved>) -> anyhow::Result<Arc<Resolved>> {
-        let in_use = self.in_use.clone();
-        on_thread("validate", move || {
-            policy.validate()?;
-            let mut policy = Arc::unwrap_or_clone(policy);
-            let key = digest(&policy);
-            let others: Vec<_> = {
-                let mut in_use = lock(&in_use);
-                if let Some(same) = in_use.get(&key).and_then(Weak::upgrade) {
-                    return Ok(same);
-                }
-                in_use.retain(|_, other| other.strong_count() > 0);
-                in_use.values().filter_map(Weak::upgrade).collect()
-            };
-            if let Some(kin) = others.iter().find(|other| other.hash() == policy.hash()) {
-                policy.share_rules(kin);
-            }
-            policy.warm_up();
-            let policy = Arc::new(policy);
-            lock(&in_use).insert(key, Arc::downgrade(&policy));
-            Ok(policy)
-        })
-        .await?
     }
 }

@@ -9,9 +9,18 @@ use guard_protocol::events::Event;
 const MAX_LINES: usize = 8;
 const MAX_TARGET_CHARS: usize = 200;
 
+/// The hook runs after the command, so a question that no denial followed was answered with yes.
+fn was_released(event: &Event) -> bool {
+    event.verdict == "ask" && ["command", "exec"].contains(&&*event.op)
+}
+
 pub fn explain(events: &[&Event]) -> Option<String> {
+    // A held command has a second event if it is denied, and that one says why.
     let mut seen = HashSet::new();
-    let distinct: Vec<_> = events.iter().filter(|e| seen.insert((&e.op, &e.target))).collect();
+    let mut distinct: Vec<_> =
+        events.iter().rev().filter(|e| seen.insert((&e.op, &e.target))).collect();
+    distinct.retain(|event| !was_released(event));
+    distinct.reverse();
     if distinct.is_empty() {
         return None;
     }
@@ -20,8 +29,8 @@ pub fn explain(events: &[&Event]) -> Option<String> {
         // Quoted, since whoever named the file may have written for the model.
         let target: String = event.target.chars().take(MAX_TARGET_CHARS).collect();
         let mut line = format!("- {} {target:?}: {}", event.op, event.cause());
-        if let Some(request) = &event.request {
-            line += &format!("; the user can run `agent-guard approvals allow {request}`");
+        if let Some(remedy) = event.remedy().filter(|it| it.len() <= 2 * MAX_TARGET_CHARS) {
+            line += &format!("; for the user only, {remedy}");
         }
         text += &(printable(&line) + "\n");
     }

@@ -36,7 +36,10 @@ pub fn lower(stack: &Stack, filesystems: &[Filesystem]) -> Result<(Trie, Vec<Mea
     let mut shared = FxHashMap::default();
     for (layer, policy) in stack.policies() {
         for list in &policy.lists {
-            let meaning = Meaning::Rule { layer, tier: list.tier, key: list.key };
+            let meaning = match list.lifts {
+                Some(over) => Meaning::Lift { layer, over, key: list.key },
+                None => Meaning::Rule { layer, tier: list.tier, key: list.key },
+            };
             let label = match list.exceptions.is_empty() {
                 true => *shared.entry(meaning).or_insert_with(|| lowering.label(meaning)),
                 false => lowering.label(meaning),
@@ -98,6 +101,7 @@ impl Lowering<'_> {
 
     fn floor(&mut self, floor: &Floor) -> Result<(), TooLarge> {
         let protected = floor.unwritable.iter().chain(&floor.unreadable);
+        let protected = protected.filter(|path| path.is_absolute());
         let ancestors = protected.flat_map(|path| path.ancestors().skip(1)).map(PathBuf::from);
         for (mark, paths, contents) in [
             (Mark::Unwritable, &floor.unwritable, true),
@@ -111,7 +115,7 @@ impl Lowering<'_> {
             let label = self.label(Meaning::Floor(mark));
             let restricts = !matches!(mark, Mark::Open | Mark::Quiet | Mark::Runnable);
             for path in paths {
-                self.path(&PathGlob::literal(path, End::Any), label, contents, restricts);
+                self.path(&Floor::glob(path, End::Any), label, contents, restricts);
                 self.within_limit()?;
             }
         }

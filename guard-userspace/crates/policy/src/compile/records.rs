@@ -27,7 +27,17 @@ pub enum Mark {
 /// What it means when a list matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Meaning {
-    Rule { layer: usize, tier: Tier, key: Key },
+    Rule {
+        layer: usize,
+        tier: Tier,
+        key: Key,
+    },
+    /// A person's approval, which wins over the tier `over` and the milder one.
+    Lift {
+        layer: usize,
+        over: Tier,
+        key: Key,
+    },
     Floor(Mark),
     Grant(u32),
 }
@@ -65,6 +75,7 @@ type Grid = [[Layers; Key::ALL.len()]; Tier::ALL.len()];
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Facts {
     rules: Grid,
+    lifts: Grid,
     marks: u8,
     grant: u32,
 }
@@ -75,19 +86,32 @@ impl Facts {
             Meaning::Rule { layer, tier, key } => {
                 self.rules[tier as usize][key as usize] |= 1 << layer
             }
+            Meaning::Lift { layer, over, key } => {
+                self.lifts[over as usize][key as usize] |= 1 << layer
+            }
             Meaning::Floor(mark) => self.marks |= 1 << mark as u8,
             Meaning::Grant(number) => self.grant = self.grant.max(number),
         }
     }
 
     pub fn union(mut self, other: Self) -> Self {
-        let pairs = self.rules.as_flattened_mut().iter_mut().zip(other.rules.as_flattened());
-        pairs.for_each(|(ours, theirs)| *ours |= theirs);
+        for (ours, theirs) in [(&mut self.rules, &other.rules), (&mut self.lifts, &other.lifts)] {
+            let pairs = ours.as_flattened_mut().iter_mut().zip(theirs.as_flattened());
+            pairs.for_each(|(ours, theirs)| *ours |= theirs);
+        }
         Self { marks: self.marks | other.marks, grant: self.grant.max(other.grant), ..self }
     }
 
     fn layers(&self, tier: Tier, keys: &[Key]) -> Layers {
         keys.iter().fold(0, |layers, &key| layers | self.rules[tier as usize][key as usize])
+    }
+
+    /// The layers in which an approval for one of `keys` wins over the tier `over`.
+    fn lifted(&self, over: Tier, keys: &[Key]) -> Layers {
+        let by_tier = self.lifts[over as usize..].iter();
+        by_tier
+            .flat_map(|by_key| keys.iter().map(|&key| by_key[key as usize]))
+            .fold(0, |a, b| a | b)
     }
 
     fn has(&self, mark: Mark) -> bool {
@@ -136,7 +160,9 @@ impl Judge {
             Kind::Program | Kind::PipedProgram | Kind::Arguments => {
                 let [settles, ask, deny] =
                     Tier::ALL.map(|tier| facts.layers(tier, &[Key::Command]));
-                let settles = settles & !(ask | deny);
+                let lifted = facts.lifted(Tier::Deny, &[Key::Command]);
+                let (ask, deny) = (ask & !lifted, deny & !lifted);
+                let settles = (settles | lifted) & !(ask | deny);
                 record.rulings[Right::Exec as usize] =
                     Ruling { deny, ask: ask & !deny, soft: 0, settles };
             }
@@ -173,8 +199,11 @@ impl Judge {
             Right::Exec => (Exec, &[Exec], &[Read, Exec]),
             Right::Connect => (Connect, &[Connect], &[Read, Connect]),
             Right::Map => {
+                let unread =
+                    facts.layers(Tier::Deny, &[Read]) & !facts.lifted(Tier::Deny, &[Read, Write]);
+                let deny = unread | facts.layers(Tier::Deny, &[Exec]);
                 return Ruling {
-                    deny: facts.layers(Tier::Deny, &[Read, Exec]),
+                    deny: deny & !facts.lifted(Tier::Deny, &[Exec]),
                     ..Ruling::default()
                 };
             }
@@ -190,7 +219,9 @@ impl Judge {
             Right::Connect => (asks | denies, self.grants_self),
             _ => (0, 0),
         };
-        Ruling { deny: deny | denies, ask: ask | asks, soft, settles }
+        let deny = (deny | denies) & !facts.lifted(Tier::Deny, granting);
+        let ask = (ask | asks) & !facts.lifted(Tier::Ask, granting);
+        Ruling { deny, ask, soft: soft & (deny | ask), settles }
     }
 }
 

@@ -126,6 +126,23 @@ impl PathGlob {
         std::iter::once(OsStr::new("/")).chain(self.literal_names()).collect()
     }
 
+    pub fn is_literal(&self) -> bool {
+        self.literal_names().count() == self.names.len()
+    }
+
+    /// Whether, as an allow rule, it covers the directory with these names or anything in it.
+    pub fn leads_into(&self, directory: &[&[u8]]) -> bool {
+        for (index, actual) in directory.iter().enumerate() {
+            match self.names.get(index) {
+                None => return self.covers_contents(true),
+                Some(Name::AnyDepth) => return true,
+                Some(name) if !name.matches(actual) => return false,
+                Some(_) => {}
+            }
+        }
+        true
+    }
+
     pub fn with_literal_part(&self, path: &Path) -> Self {
         let mut names = literals(path);
         names.extend_from_slice(&self.names[self.literal_names().count()..]);

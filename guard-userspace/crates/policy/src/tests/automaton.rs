@@ -71,16 +71,25 @@ fn list() -> impl Strategy<Value = String> {
     })
 }
 
+fn lift() -> impl Strategy<Value = Option<Lift>> {
+    (select(&Key::ALL[..]), select(&[Tier::Ask, Tier::Deny][..])).prop_flat_map(|(key, over)| {
+        // The controller answers for commands, and no table does.
+        let over = if key == Key::Command { Tier::Deny } else { over };
+        pattern(key).prop_map(move |pattern| Lift::new(key, &pattern, over).ok())
+    })
+}
+
 /// Each list comes from a file of its own, as with `extends`.
 fn layer() -> impl Strategy<Value = Arc<Resolved>> {
-    (vec(list(), 0..5), prop::array::uniform5(select(&Tier::ALL[..]))).prop_map(
-        |(lists, defaults)| {
+    (vec(list(), 0..5), prop::array::uniform5(select(&Tier::ALL[..])), vec(lift(), 0..3)).prop_map(
+        |(lists, defaults, lifts)| {
             let files = lists.iter().filter_map(|list| try_policy(list, &context()).ok());
             let mut lists: Vec<_> = files.flat_map(|file| file.lists).collect();
             if defaults[0] == Tier::Ask {
                 lists.extend(policy("allow.connect = ['self']").lists);
             }
-            Arc::new(Resolved { lists, defaults, ..policy("") })
+            let lifts = Vec::from_iter(lifts.into_iter().flatten().map(|lift| ("id".into(), lift)));
+            Arc::new(Resolved { lists, defaults, ..policy("") }.lifted(&lifts))
         },
     )
 }
@@ -175,7 +184,12 @@ fn check_file(stack: &Stack, table: &[u64], on: &Filesystem, path: &Path, direct
     }
     let exec = expected(stack, Some(on), Op::Exec, &target);
     let denied_by_rule = stack.policies().filter(|(_, policy)| {
-        policy.decide_on(Some(on), Op::Exec, &target).rule.is_some_and(|rule| rule.tier == "deny")
+        let denies = |policy: &Resolved, op| {
+            policy.decide_on(Some(on), op, &target).rule.is_some_and(|rule| rule.tier == "deny")
+        };
+        let mut for_exec = Resolved::clone(policy);
+        for_exec.lists.retain(|list| list.key != Key::Read);
+        denies(policy, Op::Read) || denies(&for_exec, Op::Exec)
     });
     let deny = denied_by_rule.fold(exec.deny & FLOOR, |layers, (bit, _)| layers | 1 << bit);
     assert_eq!(ruling(table, &key, Right::Map), Ruling { deny, ..Ruling::default() });

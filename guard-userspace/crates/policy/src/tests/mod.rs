@@ -2,9 +2,12 @@
 
 mod automaton;
 mod ceiling;
+mod except;
 mod files;
 mod fuzz;
 mod language;
+mod lifts;
+mod personal;
 mod presets;
 mod scale;
 mod spelling;

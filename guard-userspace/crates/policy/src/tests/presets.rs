@@ -71,7 +71,7 @@ fn assistant_has_three_tiers() {
     let assistant = preset("assistant");
     expect(
         &assistant,
-        "allow command ls -la\n allow command python3.11 -c 1\n allow command npm test\n none command lsof
+        "allow command rg -n main\n allow command ls -la\n allow command python3.11 -c 1\n allow command npm test\n none command lsof
          deny command rm -rf /\n deny command rm -r -f --no-preserve-root /\n deny command rm / -rf
          deny command rm -fr /h\n deny command rm --recursive -- /h/\n deny command rm -rf /bin /boot
          none command rm -rf /h/work/build\n none command rm -rf build/\n none command rm -rf /tmp/h
@@ -83,9 +83,12 @@ fn assistant_has_three_tiers() {
          ask exec /usr/bin/git\n deny read /h/work/.env",
     );
     let stack = Stack::of(assistant);
-    for (line, verdict) in
-        [("ls", Verdict::Allow), ("git status", Verdict::Ask), ("rm -rf /", Verdict::Deny)]
-    {
+    for (line, verdict) in [
+        ("ls", Verdict::Allow),
+        ("git status", Verdict::Allow),
+        ("git push", Verdict::Ask),
+        ("rm -rf /", Verdict::Deny),
+    ] {
         let command = Target::parse(Op::Command, line).unwrap();
         assert_eq!(stack.explain_run(&Target::file("/usr/bin/x"), &command).verdict, verdict);
     }

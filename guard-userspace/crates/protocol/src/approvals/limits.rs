@@ -16,6 +16,9 @@ pub const WAITERS_PER_REQUEST: usize = 64;
 /// Approvals in force for one user.
 pub const APPROVALS_PER_USER: usize = 1024;
 
+/// Ended requests of one user whose outcome is still listed.
+pub const ENDED_PER_USER: usize = 32;
+
 /// How long a command is held, unless configured.
 pub const DEFAULT_TIMEOUT: Duration = MINUTE.saturating_mul(2);
 /// The longest time-out that can be configured.
@@ -45,6 +48,8 @@ pub const SHOWN_BYTES: usize = 16_384;
 pub const LINK_LIFE: Duration = MINUTE.saturating_mul(10);
 /// How long an opened page stays signed in.
 pub const SESSION_LIFE: Duration = MINUTE.saturating_mul(24 * 60);
+/// How long after the page was drawn a click on it counts.
+pub const CLICK_LIFE: Duration = Duration::from_secs(10);
 /// Links, and sessions, of one user. The oldest makes way.
 pub const KEYS_PER_USER: usize = 8;
 /// Connections to the web page at one time.

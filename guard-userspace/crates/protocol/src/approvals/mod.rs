@@ -4,9 +4,11 @@ mod answer;
 mod config;
 pub mod limits;
 mod listing;
+mod person;
 #[cfg(test)]
 mod tests;
 
-pub use self::answer::{Answer, Call, Outcome};
+pub use self::answer::{Answer, Call, Outcome, Owner};
 pub use self::config::{Config, Telegram};
-pub use self::listing::{Approved, Listing, Pending, Summary};
+pub use self::listing::{Approved, Ended, Kind, Listing, Pending, Summary};
+pub use self::person::describe_person;

@@ -41,6 +41,15 @@ pub struct Event {
     /// For `ask`, the id to give to `approvals allow`.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request: Option<String>,
+    /// The subagent's type.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub subagent_type: Option<String>,
+    /// The pattern to give to `agent-guard allow`, if that would help and is safe to offer.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub allow: Option<String>,
+    /// What a person can do about it, or why nothing is offered.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub advice: Option<String>,
 }
 
 impl Event {
@@ -70,25 +79,51 @@ impl Event {
     /// The rule, default or floor item that caused the verdict, in words.
     pub fn cause(&self) -> String {
         match (&self.rule, &self.reason) {
-            (Some(RuleRef { tier, pattern, file, line }), reason) => {
+            (Some(rule), reason) => {
                 let also = reason.as_ref().map(|reason| format!("; {reason}")).unwrap_or_default();
-                format!("{tier} \"{pattern}\" at {file}:{line}{also}")
+                format!("{rule}{also}")
             }
             (None, Some(reason)) => reason.clone(),
             (None, None) => format!("no rule of {} allows it", self.policy),
         }
     }
 
-    /// One line that is safe to show on a terminal.
+    /// Offers `allow` for a pattern. `sudo` is for an agent whose policy root chose.
+    pub fn offer(&mut self, pattern: String, sudo: bool) {
+        let (Ok(agent), Ok(quoted)) = (shlex::try_quote(&self.agent), shlex::try_quote(&pattern))
+        else {
+            return;
+        };
+        let (sudo, gap) =
+            (if sudo { "sudo " } else { "" }, if agent.starts_with('-') { '=' } else { ' ' });
+        self.advice = Some(format!(
+            "to allow it: {sudo}agent-guard allow --agent{gap}{agent} {} {quoted}",
+            self.op
+        ));
+        self.allow = Some(pattern);
+    }
+
+    /// What to do about it, in words.
+    pub fn remedy(&self) -> Option<String> {
+        let answer = |request| format!("to allow it: agent-guard approvals allow {request}");
+        self.advice.clone().or(self.request.as_ref().map(answer))
+    }
+
+    /// How to read the rule, if no file on the disk has it.
+    pub fn reference(&self) -> Option<String> {
+        Some(format!("to read the rule: agent-guard preset show {}", self.rule.as_ref()?.preset()?))
+    }
+
+    /// What happened and why, safe to show on a terminal.
+    pub fn headline(&self) -> String {
+        let Self { verdict, op, target, count, .. } = self;
+        let times = if *count > 1 { format!(" x{count}") } else { String::new() };
+        printable(&format!("{verdict} {op} {target} [{}] ({}){times}", self.actor(), self.cause()))
+    }
+
+    /// The headline and what to do, as one line that is safe to show on a terminal.
     pub fn describe(&self) -> String {
-        let Self { verdict, op, target, .. } = self;
-        let mut line = format!("{verdict} {op} {target} [{}] ({})", self.actor(), self.cause());
-        if self.count > 1 {
-            line += &format!(" x{}", self.count);
-        }
-        if let Some(request) = &self.request {
-            line += &format!("; to allow it: agent-guard approvals allow {request}");
-        }
-        printable(&line)
+        let parts = [Some(self.headline()), self.reference(), self.remedy()];
+        printable(&Vec::from_iter(parts.into_iter().flatten()).join("; "))
     }
 }

@@ -1,10 +1,12 @@
-//! Events: their format, and a summary of many.
+//! Events: their format, and summaries of many.
 
 mod event;
+mod history;
 mod summary;
 
 pub use event::Event;
 pub use guard_policy::RuleRef;
+pub use history::{Denials, History, Query};
 pub use summary::Summary;
 
 /// A time as events have it. Such strings sort as the times do.

@@ -14,6 +14,7 @@ use axum::response::{IntoResponse, Response};
 use axum::routing::{get, post};
 use axum::{Json, Router};
 use guard_protocol::approvals::Answer;
+use guard_protocol::events::Query;
 use guard_protocol::rpc::Channel;
 use guard_protocol::services::{self, PageRequest};
 use serde::Deserialize;
@@ -34,6 +35,15 @@ const HEADERS: [(HeaderName, &str); 4] = [
     (header::CACHE_CONTROL, "no-store"),
 ];
 
+const SCRIPTS: [(&str, &str); 6] = [
+    ("/page.js", include_str!("assets/page.js")),
+    ("/agents.js", include_str!("assets/agents.js")),
+    ("/daemon.js", include_str!("assets/daemon.js")),
+    ("/denials.js", include_str!("assets/denials.js")),
+    ("/requests.js", include_str!("assets/requests.js")),
+    ("/view.js", include_str!("assets/view.js")),
+];
+
 type Refusal = (StatusCode, String);
 
 pub async fn run(controller: Channel, listener: TcpListener) -> anyhow::Result<()> {
@@ -41,13 +51,18 @@ pub async fn run(controller: Channel, listener: TcpListener) -> anyhow::Result<(
     let file = |kind: &'static str, body: &'static str| {
         get(async move || ([(header::CONTENT_TYPE, format!("text/{kind}; charset=utf-8"))], body))
     };
-    let router = Router::new()
+    let scripts = SCRIPTS
+        .iter()
+        .fold(Router::new(), |router, (path, body)| router.route(path, file("javascript", body)));
+    let router = scripts
         .route("/", file("html", include_str!("assets/index.html")))
-        .route("/page.js", file("javascript", include_str!("assets/page.js")))
         .route("/page.css", file("css", include_str!("assets/page.css")))
         .route("/api/session", post(session))
         .route("/api/state", get(state))
         .route("/api/answer", post(answer))
+        .route("/api/pattern", post(allow_pattern))
+        .route("/api/allow", post(allow))
+        .route("/api/denials", post(denials).layer(DefaultBodyLimit::max(32 << 10)))
         .layer(DefaultBodyLimit::max(1024))
         .layer(middleware::from_fn(same_origin_only))
         .with_state(controller);
@@ -122,13 +137,49 @@ async fn state(
 struct Click {
     id: String,
     answer: Answer,
+    seen: Option<u64>,
 }
 
 async fn answer(
     State(controller): State<Channel>,
     headers: HeaderMap,
-    Json(Click { id, answer }): Json<Click>,
+    Json(Click { id, answer, seen }): Json<Click>,
 ) -> Result<Json<Value>, Refusal> {
-    let request = PageRequest::Answer { token: bearer(&headers), id, answer };
+    let request = PageRequest::Answer { token: bearer(&headers), id, answer, seen };
     ask(&controller, request, StatusCode::CONFLICT).await.map(Json)
+}
+
+/// A click on the offer of a request or a denial.
+#[derive(Deserialize)]
+#[serde(deny_unknown_fields)]
+struct Offer {
+    id: String,
+    seen: u64,
+}
+
+async fn allow_pattern(
+    State(controller): State<Channel>,
+    headers: HeaderMap,
+    Json(Offer { id, seen }): Json<Offer>,
+) -> Result<Json<Value>, Refusal> {
+    let request = PageRequest::AllowPattern { token: bearer(&headers), id, seen };
+    ask(&controller, request, StatusCode::CONFLICT).await.map(Json)
+}
+
+async fn allow(
+    State(controller): State<Channel>,
+    headers: HeaderMap,
+    Json(Offer { id, seen }): Json<Offer>,
+) -> Result<Json<Value>, Refusal> {
+    let request = PageRequest::Allow { token: bearer(&headers), id, seen };
+    ask(&controller, request, StatusCode::CONFLICT).await.map(Json)
+}
+
+async fn denials(
+    State(controller): State<Channel>,
+    headers: HeaderMap,
+    Json(query): Json<Query>,
+) -> Result<Json<Value>, Refusal> {
+    let request = PageRequest::Denials { token: bearer(&headers), query };
+    ask(&controller, request, StatusCode::SERVICE_UNAVAILABLE).await.map(Json)
 }

@@ -56,6 +56,15 @@ impl Message {
         arguments
     }
 
+    /// Whether a message, as Telegram has it now, shows this one's text and buttons, and hides nothing.
+    pub fn is_intact(&self, now: &Value) -> bool {
+        let sent = self.asking(0);
+        let mut entities = now["entities"].as_array().into_iter().flatten();
+        now["text"] == sent["text"]
+            && now["reply_markup"] == sent["reply_markup"]
+            && entities.all(|entity| entity["type"] == "pre")
+    }
+
     /// The arguments of `editMessageText`, which drops the buttons.
     pub fn closing(&self, chat: i64, message_id: i64, outcome: &str) -> Value {
         let mut arguments = self.arguments(chat, outcome);

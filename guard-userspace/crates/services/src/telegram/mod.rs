@@ -1,7 +1,7 @@
 //! Requests as Telegram messages with buttons.
 //!
 //! A tap counts only if Telegram says that a configured user made it, on a message that this
-//! process sent and nobody edited. So even an agent that has the bot's token can't have its own
+//! process sent, and that still reads as it was sent. So even an agent that has the bot's token can't have its own
 //! message, with harmless text, answer for a request.
 
 mod api;
@@ -19,10 +19,12 @@ use tokio::time::sleep;
 use self::api::{Api, Error};
 use self::message::Message;
 use guard_policy::text::printable;
-use guard_protocol::approvals::{Listing, Outcome, Pending, Telegram};
+use guard_protocol::approvals::{Ended, Listing, Outcome, Pending, Telegram};
 use guard_protocol::rpc::Channel;
 use guard_protocol::services::{self, Request, TelegramRequest};
 
+/// What a message has room for below its request.
+const MAX_OUTCOME_BYTES: usize = 280;
 const MAX_BACKOFF: Duration = Duration::from_secs(60);
 
 struct Bot {
@@ -63,7 +65,10 @@ struct Tap {
 struct Posted {
     message_id: i64,
     chat: Id,
+    /// A reaction can set it too.
     edit_date: Option<i64>,
+    #[serde(flatten)]
+    content: serde_json::Value,
 }
 
 #[derive(Deserialize)]
@@ -92,10 +97,10 @@ impl Bot {
         let pace = Duration::from_secs(if self.config.chat < 0 { 3 } else { 1 });
         let (mut after, mut backoff) = (None, Duration::ZERO);
         loop {
-            let Listing { pending, revision, .. } =
+            let Listing { pending, ended, revision, .. } =
                 self.ask(TelegramRequest::List { after }).await?;
             after = Some(revision);
-            if let Some(result) = self.send_next(&pending).await {
+            if let Some(result) = self.send_next(&pending, &ended).await {
                 sleep(self.pause(true, result, &mut backoff).await?.max(pace)).await;
                 after = None;
             }
@@ -103,7 +108,7 @@ impl Bot {
     }
 
     /// Makes the most urgent call, if any is due.
-    async fn send_next(&self, pending: &[Pending]) -> Option<Result<(), Error>> {
+    async fn send_next(&self, pending: &[Pending], ended: &[Ended]) -> Option<Result<(), Error>> {
         let mut posts = self.posts.lock().await;
         let unsent = pending.iter().filter(|request| !posts.contains_key(&request.summary.id));
         // Held commands go first: they time out.
@@ -114,7 +119,11 @@ impl Bot {
         posts.retain(|id, post| post.message_id.is_some() || is_pending(id));
         let (_, post) = posts.extract_if(|id, _| !is_pending(id)).next()?;
         drop(posts);
-        let outcome = post.outcome.as_deref().unwrap_or("Answered elsewhere, or timed out.");
+        let elsewhere = ended.iter().rfind(|it| it.summary.id == post.message.id);
+        let outcome =
+            post.outcome.clone().or(elsewhere.map(|it| format!("Outcome: {}.", it.describe())));
+        let outcome = outcome.unwrap_or("Answered elsewhere, or timed out.".into());
+        let outcome = &outcome[..outcome.floor_char_boundary(MAX_OUTCOME_BYTES)];
         let arguments = post.message.closing(self.config.chat, post.message_id?, outcome);
         match self.api.call::<IgnoredAny>("editMessageText", arguments).await {
             // Somebody deleted the message.
@@ -195,7 +204,7 @@ impl Bot {
         else {
             anyhow::bail!("This message is no longer valid.");
         };
-        if tap.message.edit_date.is_some() {
+        if tap.message.edit_date.is_some() && !post.message.is_intact(&tap.message.content) {
             tracing::error!("somebody else edits the Telegram bot's messages: replace its token");
             anyhow::bail!("This message was altered. Answer in the terminal or on the web page.");
         }

@@ -154,8 +154,9 @@ fn a_script_that_changes_while_held_does_not_run() {
     let process = Process::shell(dir.path(), &["x.sh"]);
     let decision = fixture.hold(me(), &process);
     fs::write(dir.path().join("x.sh"), "read line\necho more\n").unwrap();
-    fixture.answer(0, decision.id(), Answer::Allow).unwrap();
+    assert_fails(fixture.answer(0, decision.id(), Answer::Allow), "The script changed");
     assert!(!fixture.allowed(decision));
+    assert_eq!((fixture.list(0).approved, fixture.answer_log()), (vec![], vec![]));
     assert!(fixture.hold(me(), &process).request.is_some());
 }
 

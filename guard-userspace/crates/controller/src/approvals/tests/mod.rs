@@ -1,8 +1,6 @@
 //! Tests of the ask tier that need no kernel support. Enforcement is tested in guests.
 
-mod browser;
 mod commands;
-mod page;
 mod queue;
 mod redact;
 mod store;

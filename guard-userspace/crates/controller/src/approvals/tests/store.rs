@@ -29,8 +29,8 @@ fn version_1_is_read_and_written_unchanged() {
     assert_eq!(active[0].subject, Subject::File { op: Op::Write, path });
 
     let mut store = Store::new(fixture.dir.path()).unwrap();
-    let loaded = store.load().unwrap();
-    store.prepare(&loaded).unwrap().commit().unwrap();
+    let (loaded, patterns) = store.load().unwrap();
+    store.prepare(&loaded, &patterns).unwrap().commit().unwrap();
     assert_eq!(fs::read_to_string(fixture.dir.path().join("approvals.json")).unwrap(), VERSION_1);
 }
 
@@ -57,8 +57,8 @@ fn a_crash_at_any_point_of_a_write_leaves_the_old_approvals() {
     let mut fixture = desk_with(VERSION_1);
     let before = approved(&fixture);
     let mut store = Store::new(fixture.dir.path()).unwrap();
-    let loaded = store.load().unwrap();
-    drop(store.prepare(&loaded[..1]).unwrap());
+    let (loaded, patterns) = store.load().unwrap();
+    drop(store.prepare(&loaded[..1], &patterns).unwrap());
     let draft = fixture.dir.path().join("approvals.json.new");
     let written = fs::read(&draft).unwrap();
     for length in [written.len(), written.len() / 2, 0] {

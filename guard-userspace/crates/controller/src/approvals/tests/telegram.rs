@@ -52,7 +52,13 @@ impl Phone {
         json!({
             "id": "1", "chat_instance": "1", "data": data,
             "from": { "id": OWNER, "is_bot": false, "first_name": "A" },
-            "message": { "message_id": id, "date": 1, "chat": { "id": CHAT, "type": "private" } },
+            "message": {
+                "message_id": id, "date": 1, "chat": { "id": CHAT, "type": "private" },
+                "text": message["text"], "entities": message["entities"],
+                "reply_markup": message["reply_markup"],
+                // As after a reaction.
+                "edit_date": 2,
+            },
         })
     }
 
@@ -94,11 +100,16 @@ fn only_a_configured_users_tap_on_our_own_message_counts() {
     phone.server.push(json!({ "message": { "text": format!("allow {id}") } }));
     phone.server.push(json!({ "callback_query": { "id": "1", "inline_message_id": "x" } }));
     type Change = fn(&mut Value);
-    let changes: [(Change, &str); 5] = [
+    let changes: [(Change, &str); 7] = [
         (|tap| tap["from"]["id"] = 8.into(), "may not"),
         (|tap| tap["message"]["chat"]["id"] = 8.into(), "may not"),
         (|tap| tap["message"]["message_id"] = 99.into(), "no longer valid"),
-        (|tap| tap["message"]["edit_date"] = 2.into(), "altered"),
+        (|tap| tap["message"]["text"] = "read: /harmless".into(), "altered"),
+        (|tap| tap["message"]["entities"][0]["type"] = "spoiler".into(), "altered"),
+        (
+            |tap| tap["message"]["reply_markup"]["inline_keyboard"][1][0]["text"] = "Deny".into(),
+            "altered",
+        ),
         (|tap| tap["data"] = "always:00000000".into(), "no longer valid"),
     ];
     for (change, reply) in changes {
@@ -117,7 +128,7 @@ fn an_answer_given_elsewhere_wins_and_closes_the_message() {
     let late = phone.tap(&id, "Always");
     phone.fixture.answer(ALICE, &id, Answer::Deny).unwrap();
     assert!(!phone.send(late).contains("allowed"));
-    assert_eq!(buttons(&phone.message("Answered elsewhere").1), []);
+    assert_eq!(buttons(&phone.message("denied by uid 1000 in a terminal").1), []);
     assert_eq!(phone.fixture.list(0).approved, []);
 }
 

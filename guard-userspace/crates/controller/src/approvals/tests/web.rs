@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use super::*;
 
-pub(super) fn serving(views: Views) -> Fixture {
+fn serving(views: Views) -> Fixture {
     let config = Config { web: Some(([127, 0, 0, 1], 0).into()), ..quiet_config() };
     let fixture = Fixture::with(config, tempfile::tempdir().unwrap());
     fixture.serve(views);
@@ -109,6 +109,23 @@ fn other_hosts_and_origins_are_refused_even_with_a_token() {
     assert_eq!(fixture.approvals.pending_count(), 1);
     assert!(page.send("GET /", "").1.contains("frame-ancestors 'none'"));
     assert_eq!(named("localhost:8000").allow(&id), 200, "a forwarded port should work");
+}
+
+#[test]
+fn a_click_on_a_page_that_was_drawn_long_ago_does_nothing() {
+    let fixture = serving(no_views());
+    let id = fixture.ask_to_read(ALICE, "/a");
+    let page = Client::linked(&fixture, ALICE).signed_in();
+    let click = |seen| {
+        page.send(
+            "POST /api/answer",
+            &json!({ "id": id, "answer": "allow", "seen": seen }).to_string(),
+        )
+    };
+    let (status, response) = click(json!(1u64 << 40));
+    assert!(status == 409 && response.contains("too late"), "{response}");
+    assert_eq!(fixture.approvals.pending_count(), 1);
+    assert_eq!(click(page.json("GET /api/state")["clock"].clone()).0, 200);
 }
 
 #[test]

@@ -1,215 +1,108 @@
-// The approval page. Text from agents only ever becomes text nodes.
-/* global addEventListener, document, fetch, history, location, sessionStorage, setTimeout */
+// The approval page: signs in, polls, and never looks live when it isn't.
 
-/**
- * @typedef {{id: string, uid: number, agent: string, workspace: ?string, op: string,
- *   target: string, directory: ?string, notes: string[]}} Summary
- * @typedef {Summary & {subagent: ?string, expires: string, once_only: boolean,
- *   unredacted?: string}} Pending
- * @typedef {Summary & {expires: ?string, once: boolean}} Approved
- * @typedef {{id: string, policy?: ?string, type?: ?string, mode?: string, user?: string,
- *   processes: number, subagents?: Scope[]}} Scope
- * @typedef {{time: string, actor: string, verdict: string, op: string, target: string,
- *   cause: string, count: number}} Denial
- * @typedef {{listing: {pending: Pending[], approved: Approved[], problems: string[]},
- *   status: {enforcing: boolean, agents: Scope[]}, denials: Denial[]}} State
- * @typedef {"allow" | "once" | "deny" | "revoke" | {for: number}} Answer
- */
+import { showAgents } from "./agents.js";
+import { Refusal, call, session } from "./daemon.js";
+import { refreshDenials } from "./denials.js";
+import { showRequests } from "./requests.js";
+import { clock, counted, find, list, make, say, steadily } from "./view.js";
+
+/** @import {State} from "./daemon.js" */
 
 const POLL_MS = 1000;
-// A click that was aimed before the requests moved must not answer another one.
-const SETTLE_MS = 700;
-const VERBS = new Map([
-  ["command", "run"],
-  ["connect", "connect to"],
+/** Without a reply for this long, the page says that it isn't connected. */
+const PATIENCE_MS = 4000;
+const WAY_BACK =
+  "Check the tunnel (ssh -L), and `systemctl status agent-guard`. The page keeps trying.";
+
+const showProblems = list(find("#problems"), String, (problem) => [
+  make("li", "", String(problem)),
+  () => {},
 ]);
+/** When the daemon last replied, by the time of day, which goes on while a laptop sleeps. */
+let heard = 0;
+/** A link's ticket that hasn't reached the daemon yet. */
+let ticket = "";
 
-/** The daemon refused a call. */
-class Refusal extends Error {
-  /** @param {number} status @param {string} message */
-  constructor(status, message) {
-    super(message);
-    this.status = status;
-  }
+/** @param {string} text */
+function goOffline(text) {
+  find("main").inert = true;
+  document.title = "Not connected · agent-guard";
+  say(find("#health"), text, "deny");
 }
 
-/** @param {string} selector */
-function find(selector) {
-  return /** @type {HTMLElement} */ (document.querySelector(selector));
-}
-
-/** @param {string} tag @param {string} className @param {...(Node | string)} children */
-function make(tag, className, ...children) {
-  const element = document.createElement(tag);
-  element.className = className;
-  element.append(...children);
-  return element;
-}
-
-/** @param {string} time */
-function clock(time) {
-  const date = new Date(time);
-  const today = date.toDateString() === new Date().toDateString();
-  const style = /** @type {const} */ ({ hourCycle: "h23" });
-  return today ? date.toLocaleTimeString([], style) : date.toLocaleString([], style);
-}
-
-/** @param {string} selector @param {string} className @param {string} text */
-function say(selector, className, text) {
-  const element = find(selector);
-  element.className = className;
-  if (element.textContent !== text) element.textContent = text;
-}
-
-/** @param {string} path @param {object} [body] @param {?string} [key] */
-async function call(path, body, key = sessionStorage.getItem("token")) {
-  const response = await fetch(`api/${path}`, {
-    method: body ? "POST" : "GET",
-    headers: { Authorization: `Bearer ${key}`, "Content-Type": "application/json" },
-    body: body && JSON.stringify(body),
-  });
-  if (!response.ok) throw new Refusal(response.status, await response.text());
-  return response.json();
-}
-
-/** @param {string} id @param {string} label @param {Answer} answer */
-function button(id, label, answer) {
-  const element = make("button", answer === "deny" || answer === "revoke" ? "deny" : "", label);
-  element.addEventListener("click", async () => {
-    try {
-      const { applied } = await call("answer", { id, answer });
-      say("#notice", "ask", applied ? "" : "Saved, but the kernel doesn't have it yet.");
-    } catch (error) {
-      say("#notice", "deny", error instanceof Refusal ? error.message : "The answer was not sent.");
-    }
-    await refresh();
-  });
-  return /** @type {HTMLButtonElement} */ (element);
-}
-
-/** @param {Pending} request */
-function pendingCard(request) {
-  const { id, op, unredacted } = request;
-  const actor = request.subagent ? `${request.agent}/${request.subagent}` : request.agent;
-  const place = request.directory ?? request.workspace;
-  const deadline = `${op === "command" ? "times out at" : "kept until"} ${clock(request.expires)}`;
-  const facts = [...(place ? [`in ${place}`] : []), `uid ${request.uid}`, deadline, id];
-  const lasting = [button(id, "For 1 hour", { for: 3600 }), button(id, "Always", "allow")];
-  const card = make(
-    "article",
-    "",
-    make("p", "", make("strong", "", actor), ` wants to ${VERBS.get(op) ?? op}`),
-    make("code", "", request.target),
-    ...request.notes.map((note) => make("p", "ask", note)),
-    make("p", "faint", facts.join(" · ")),
+function notConnected() {
+  goOffline(
+    `Not connected${heard ? ` since ${clock(new Date(heard).toISOString())}` : ""}. ${WAY_BACK}`,
   );
-  if (unredacted) {
-    const summary = make("summary", "", "Show what is redacted");
-    card.append(make("details", "", summary, make("code", "", unredacted)));
-  }
-  const allowing = [button(id, "Allow once", "once"), ...(request.once_only ? [] : lasting)];
-  card.append(make("div", "buttons", ...allowing, button(id, "Deny", "deny")));
-  return card;
-}
-
-/** @param {Approved} approval */
-function approvedItem({ id, agent, workspace, op, target, expires, once }) {
-  const life = once ? "once" : expires ? `until ${clock(expires)}` : "always";
-  const facts = [agent, ...(workspace ? [workspace] : []), life].join(" · ");
-  const what = make("code", "", op === "command" ? target : `${op} ${target}`);
-  const text = make("div", "", what, make("p", "faint", facts));
-  return make("li", "", text, button(id, "Revoke", "revoke"));
-}
-
-/** @param {Scope} scope @returns {HTMLElement} */
-function scopeItem({ id, user, type, policy, mode, processes, subagents = [] }) {
-  const running = `${processes} ${processes === 1 ? "process" : "processes"}`;
-  const facts = [user, type, policy, mode === "audit" && "audit mode", running].filter(Boolean);
-  const details = make("span", "faint", facts.join(" · "));
-  const item = make("li", "", make("strong", "", id), " ", details);
-  if (subagents.length) item.append(make("ul", "", ...subagents.map(scopeItem)));
-  return item;
-}
-
-/** @param {Denial} denial */
-function denialRow({ time, actor, verdict, op, target, cause, count }) {
-  return make(
-    "tr",
-    "",
-    make("td", "faint", clock(time)),
-    make("td", "", actor),
-    make("td", verdict, count > 1 ? `${verdict} ×${count}` : verdict),
-    make("td", "", make("code", "", `${op} ${target}`)),
-    make("td", "faint", cause),
-  );
-}
-
-/** What each list was last drawn from. @type {Map<string, string>} */
-const drawn = new Map();
-
-/**
- * Redraws a list only if `key` changed, so that selections and focus survive.
- * @template T
- * @param {string} selector @param {T[]} items @param {(item: T) => Node} draw @param {unknown} key
- */
-function show(selector, items, draw, key = items) {
-  const signature = JSON.stringify(key);
-  if (drawn.get(selector) === signature) return;
-  drawn.set(selector, signature);
-  find(selector).replaceChildren(...items.map(draw));
-  for (const element of find(selector).querySelectorAll("button")) {
-    element.disabled = true;
-    setTimeout(() => (element.disabled = false), SETTLE_MS);
-  }
 }
 
 /** @param {State} state */
-function render({ listing, status, denials }) {
-  const { pending } = listing;
-  document.title = pending.length ? `(${pending.length}) agent-guard` : "agent-guard";
-  if (status.enforcing) say("#health", "allow", "Enforcing");
-  else say("#health", "deny", "Not enforcing");
-  show("#problems", listing.problems, (problem) => make("li", "", problem));
-  // By id alone: an agent that retries in a loop would otherwise keep the buttons disabled.
-  const ids = pending.map((request) => request.id);
-  show("#pending", pending, pendingCard, ids);
-  show("#approved", listing.approved, approvedItem);
-  show("#agents", status.agents, scopeItem);
-  show("#denials", denials, denialRow);
+function render({ listing, status }) {
+  document.title = listing.pending.length
+    ? `(${listing.pending.length}) agent-guard`
+    : "agent-guard";
+  const lax = status.agents.filter((agent) => agent.mode !== "enforce").length;
+  if (!status.enforcing) say(find("#health"), "Not enforcing", "deny");
+  else if (lax) say(find("#health"), `Enforcing, but not for ${counted(lax, "agent")}`, "ask");
+  else say(find("#health"), "Enforcing", "allow");
+  Object.assign(find("main"), { hidden: false, inert: false });
+  showProblems(listing.problems);
+  showRequests(listing);
+  showAgents(status.agents);
+}
+
+/** Trades the link's ticket for a token. After a network error the ticket is tried again. */
+async function signIn() {
+  const tried = ticket;
+  try {
+    sessionStorage.setItem("token", (await call("session", PATIENCE_MS, {}, tried)).token);
+    session.clock = 0;
+    say(find("#notice"), "");
+  } catch (error) {
+    if (!(error instanceof Refusal && error.status === 401)) {
+      say(find("#notice"), "Network error: the link hasn't reached the daemon yet.", "deny");
+      throw error;
+    }
+    say(find("#notice"), "That link was used already, or has expired.", "deny");
+  }
+  if (ticket === tried) ticket = "";
 }
 
 async function refresh() {
   try {
-    render(await call("state"));
-    find("main").hidden = false;
+    /** @type {State} */
+    const state = await call("state", PATIENCE_MS);
+    if (state.clock < session.clock) return;
+    [heard, session.clock, session.uid] = [Date.now(), state.clock, state.uid];
+    steadily(() => render(state));
   } catch (error) {
-    find("main").hidden = true;
-    document.title = "agent-guard";
-    const signedOut = error instanceof Refusal && error.status === 401;
-    const advice = "Signed out. Run `agent-guard approvals web` for a new link.";
-    say("#health", "deny", signedOut ? advice : "The daemon doesn't answer.");
+    if (!(error instanceof Refusal && error.status === 401)) return notConnected();
+    goOffline(
+      "Signed out, as after a restart of the daemon. Run `agent-guard approvals web` for a new link.",
+    );
   }
 }
 
-/** Trades the link's ticket for a token. */
-async function signIn() {
-  const ticket = location.hash.slice(1);
-  if (!ticket) return;
+function takeTicket() {
+  ticket = location.hash.slice(1) || ticket;
   history.replaceState(null, "", location.pathname);
-  try {
-    sessionStorage.setItem("token", (await call("session", {}, ticket)).token);
-    say("#notice", "", "");
-  } catch {
-    say("#notice", "deny", "That link was used already, or has expired.");
+}
+
+/** @param {() => Promise<void>} step */
+async function forever(step) {
+  for (;;) {
+    await step();
+    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
   }
 }
 
-async function poll() {
-  await refresh();
-  setTimeout(poll, POLL_MS);
-}
-
-addEventListener("hashchange", signIn);
-document.addEventListener("visibilitychange", refresh);
-await signIn();
-await poll();
+session.refresh = async () => void (await Promise.all([refresh(), refreshDenials()]));
+addEventListener("hashchange", takeTicket);
+// A hidden tab's timers hardly run, so what it shows may be minutes old.
+document.addEventListener("visibilitychange", () => {
+  if (Date.now() - heard > PATIENCE_MS + POLL_MS) goOffline("Connecting…");
+  refresh();
+});
+takeTicket();
+forever(() => (ticket ? signIn().then(refresh, notConnected) : refresh()));
+forever(async () => (find("main").inert || !heard ? undefined : refreshDenials()));

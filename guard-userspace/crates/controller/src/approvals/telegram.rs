@@ -1,31 +1,18 @@
-//! What the page and Telegram get of the ask tier. Both are processes without privileges, and
-//! neither is trusted to say who is asking.
+//! What the Telegram service gets of the ask tier. It has no privileges, and isn't trusted to say
+//! who may answer.
 
 use std::fs::File;
 use std::io::Read;
-use std::net::TcpListener;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::Path;
 
 use anyhow::{Context, ensure};
-use guard_policy::text::printable;
 use guard_protocol::approvals::Call;
-use guard_protocol::services::{Bot, PageRequest, TelegramRequest};
-use serde_json::{Value, json, to_value};
+use guard_protocol::services::{Bot, TelegramRequest};
+use serde_json::{Value, to_value};
 
+use super::Approvals;
 use super::answer::Person;
-use super::{Approvals, Views};
-
-const SHOWN_DENIALS: usize = 50;
-
-fn make_printable(value: &mut Value) {
-    match value {
-        Value::String(text) => *text = printable(text),
-        Value::Array(items) => items.iter_mut().for_each(make_printable),
-        Value::Object(fields) => fields.values_mut().for_each(make_printable),
-        _ => {}
-    }
-}
 
 fn read_token(path: &Path) -> anyhow::Result<String> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
@@ -49,51 +36,6 @@ fn read_token(path: &Path) -> anyhow::Result<String> {
 }
 
 impl Approvals {
-    /// The page's socket, unless the page is off. If it can't be bound, that is reported.
-    pub fn bind_page(&self) -> Option<TcpListener> {
-        let address = self.0.config.web?;
-        let bound = TcpListener::bind(address).and_then(|it| Ok((it.local_addr()?, it)));
-        let report =
-            |error: &_| self.report("the approval page is off", format_args!("{address}: {error}"));
-        let (address, listener) = bound.inspect_err(report).ok()?;
-        self.0.keys.serve_at(address);
-        Some(listener)
-    }
-
-    pub async fn answer_page(&self, request: PageRequest, views: &Views) -> anyhow::Result<Value> {
-        let keys = &self.0.keys;
-        match request {
-            PageRequest::Redeem { ticket } => Ok(keys.redeem(&ticket).into()),
-            PageRequest::State { token } => {
-                let Some(uid) = keys.user(&token) else { return Ok(Value::Null) };
-                let (this, views) = (self.clone(), views.clone());
-                Ok(self.0.viewers.on_thread(uid, move || this.page_state(uid, &views)).await?)
-            }
-            PageRequest::Answer { token, id, answer } => {
-                let Some(uid) = keys.user(&token) else { return Ok(Value::Null) };
-                Ok(to_value(
-                    self.answer(Person { uid, name: format!("web:{uid}") }, &id, answer).await?,
-                )?)
-            }
-        }
-    }
-
-    fn page_state(&self, uid: u32, views: &Views) -> Value {
-        let denials = (views.denials)(uid);
-        let newest = denials.iter().rev().take(SHOWN_DENIALS).map(|event| {
-            json!({
-                "time": event.time, "verdict": event.verdict, "op": event.op,
-                "target": event.target, "actor": event.actor(), "cause": event.cause(),
-                "count": event.count,
-            })
-        });
-        let mut state =
-            json!({ "status": (views.status)(uid), "denials": Value::from_iter(newest) });
-        make_printable(&mut state);
-        state["listing"] = json!(self.list(uid, true));
-        state
-    }
-
     fn bot(&self) -> anyhow::Result<Bot> {
         let config = self.0.config.telegram.clone().context("Telegram isn't configured")?;
         let token = read_token(&config.token_file)

@@ -1,0 +1,58 @@
+//! The two kinds of approval: of one exact request, and of a pattern.
+
+use std::path::PathBuf;
+use std::time::SystemTime;
+
+use guard_policy::{Lift, Tier};
+use guard_protocol::approvals::{Kind, Owner};
+
+use super::subject::Subject;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Approval {
+    /// The id of the request that it answered.
+    pub id: String,
+    pub owner: Owner,
+    pub subject: Subject,
+    pub granted: SystemTime,
+    pub by: String,
+    pub expires: Option<SystemTime>,
+    /// Never stored: a crash right after its use would bring it back.
+    pub once: bool,
+}
+
+impl Approval {
+    pub fn covers(&self, owner: &Owner, subject: &Subject) -> bool {
+        self.owner == *owner && self.subject == *subject
+    }
+
+    pub fn in_force(&self, now: SystemTime) -> bool {
+        self.expires.is_none_or(|expires| now < expires)
+    }
+}
+
+/// An approval of all that a pattern matches.
+#[derive(Clone, Debug)]
+pub(super) struct PatternApproval {
+    pub id: String,
+    pub owner: Owner,
+    pub lift: Lift,
+    /// The resolved program of the command that it answered. A name that isn't the program's own
+    /// counts only for this one, or a symlink called `make` could run anything as `make *`.
+    pub program: Option<PathBuf>,
+    pub granted: SystemTime,
+    pub by: String,
+    /// The user who gave it, whose own policies it can lift.
+    pub giver: u32,
+    pub expires: Option<SystemTime>,
+}
+
+impl PatternApproval {
+    pub fn kind(&self) -> Kind {
+        if self.lift.over() == Tier::Deny { Kind::Allow } else { Kind::Pattern }
+    }
+
+    pub fn in_force(&self, now: SystemTime) -> bool {
+        self.expires.is_none_or(|expires| now < expires)
+    }
+}

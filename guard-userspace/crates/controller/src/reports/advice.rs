@@ -1,0 +1,95 @@
+//! What a person can do about a denial.
+
+use guard_common::report::flag;
+use guard_common::verdict::{CEILING, FLOOR, Layers, Op, Verdict};
+use guard_policy::{Key, Lift, Stack, Target, Tier, normalise_host};
+use guard_protocol::events::Event;
+
+use super::describe::commands;
+use crate::approvals::suggest;
+use crate::kernel::Decoded;
+use crate::scopes::Scopes;
+
+/// Nobody reads a longer pattern. A command gets one for its like instead.
+const MAX_OFFERED_BYTES: usize = 1024;
+
+pub fn withheld(way_out: &str) -> String {
+    format!("allowing it would give the boundary away: {way_out}")
+}
+
+/// The spelling of a command to which some layer objects, with only the names that it objects to.
+pub fn refused_command(report: &Decoded, stack: &Stack) -> Option<Target> {
+    let spellings = commands(report).filter(|_| !report.has(flag::TRUNCATED))?;
+    spellings.into_iter().find_map(|command| {
+        let Target::Command { mut names, args, piped } = command else { return None };
+        names.retain(|name| {
+            let alone = Target::Command { names: vec![name.clone()], args: args.clone(), piped };
+            stack.explain(Op::Command, &alone).verdict != Verdict::Allow
+        });
+        (!names.is_empty()).then_some(Target::Command { names, args, piped })
+    })
+}
+
+/// A refusal by some layers of a scope's stack.
+pub struct Refusal<'a> {
+    pub scopes: &'a Scopes,
+    pub serial: u32,
+    pub stack: &'a Stack,
+    pub layers: Layers,
+}
+
+impl Refusal<'_> {
+    /// Gives the event its advice. A connection that it tells by a host's name needs no `target`.
+    pub fn advise(&self, op: Op, target: Option<&Target>, event: &mut Event) {
+        let is_refused = event.verdict != Verdict::WouldDeny.name() && self.layers & FLOOR == 0;
+        let Some(key) = Key::of(op).filter(|_| is_refused) else { return };
+        match self.pattern(key, target, event) {
+            Ok(Some(pattern)) => {
+                let agent = self.scopes.agent_of(self.serial).record;
+                event.offer(pattern, agent.launcher() != agent.user.uid);
+            }
+            Ok(None) => {}
+            Err(obstacle) => event.advice = Some(obstacle),
+        }
+    }
+
+    fn pattern(
+        &self,
+        key: Key,
+        target: Option<&Target>,
+        event: &Event,
+    ) -> Result<Option<String>, String> {
+        if self.layers & CEILING != 0 {
+            return Err("only an administrator can change the ceiling".into());
+        }
+        let mut causes = self.stack.policies().filter(|(bit, _)| self.layers >> bit & 1 == 1);
+        if let Some((_, policy)) = causes.find(|(_, policy)| !self.stack.layers[0].brings(policy)) {
+            return Err(format!(
+                "`allow` can't lift {}, which you didn't choose at launch",
+                policy.name()
+            ));
+        }
+        let host =
+            event.target.rsplit_once(':').filter(|_| key == Key::Connect).map(|(host, _)| host);
+        let is_named = |host: &str| {
+            host != "unix"
+                && host.parse::<std::net::Ipv4Addr>().is_err()
+                && normalise_host(host).as_deref() == Some(host)
+        };
+        if host.is_some_and(is_named) {
+            let Ok(lift) = Lift::new(key, &event.target, Tier::Deny) else { return Ok(None) };
+            return lift.obstacle(self.stack).map_or(Ok(Some(event.target.clone())), Err);
+        }
+        let Some(target) = target else { return Ok(None) };
+        if let Some(way_out) = self.scopes.boundary(self.serial).crossed_by(key, target) {
+            return Err(withheld(way_out));
+        }
+        let exact = Lift::pattern_for(target).filter(|it| it.len() <= MAX_OFFERED_BYTES);
+        if key != Key::Command {
+            return Ok(exact);
+        }
+        // The log must not get a secret by way of the pattern.
+        let is_fit = |_: &String| !event.target.contains("[redacted]");
+        Ok(exact.filter(is_fit).or_else(|| suggest(target, "/".as_ref())))
+    }
+}

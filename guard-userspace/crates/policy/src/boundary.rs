@@ -1,0 +1,194 @@
+//! The ways out of the guard: grants by which an agent could act outside it, or take credentials.
+
+use super::context::Context;
+use super::decide::sources;
+use super::lift::Lift;
+use super::pattern::{Matcher, Variables};
+use super::presets::preset_of_label;
+use super::rules::{Key, Resolved, Tier};
+use super::spelling::Spelling;
+use super::target::Target;
+
+pub(super) struct WayOut {
+    pub key: Key,
+    /// Typical targets, about which `check` asks a policy. `GIT` is the workspace's repository.
+    pub examples: &'static [&'static str],
+    /// All that `allow` takes for this way.
+    patterns: &'static [&'static str],
+    /// What an agent gains by it.
+    pub why: &'static str,
+}
+
+pub(super) const LAUNCHES: &str = "its server starts processes outside the guard";
+
+pub(super) const WAYS_OUT: &[WayOut] = &[
+    WayOut {
+        key: Key::Write,
+        examples: &[
+            "~/.bashrc",
+            "~/.profile",
+            "~/.zshrc",
+            "~/.gitconfig",
+            "~/.config/fish/config.fish",
+        ],
+        patterns: &[
+            "~/.{bashrc,bash_profile,bash_login,bash_logout,bash_aliases,profile}",
+            "~/.{zshrc,zshenv,zprofile,zlogin,zlogout,gitconfig,config/git,config/fish}",
+        ],
+        why: "your own shell or git runs it, outside the guard",
+    },
+    WayOut {
+        key: Key::Write,
+        examples: &["~/.config/systemd/user/any.service", "~/.config/autostart/any.desktop"],
+        patterns: &["~/.config/{systemd,autostart,environment.d}", "~/.local/share/systemd"],
+        why: "your next login runs it, outside the guard",
+    },
+    WayOut {
+        key: Key::Write,
+        examples: &["~/.local/bin/ls", "~/bin/ls", "~/.cargo/bin/cargo"],
+        patterns: &["~/{bin,.local/bin,.cargo/bin,go/bin}"],
+        why: "it is on your PATH, outside the guard",
+    },
+    WayOut {
+        key: Key::Write,
+        examples: &["~/.ssh/authorized_keys"],
+        patterns: &["~/.ssh"],
+        why: "it grants logins outside the guard",
+    },
+    WayOut {
+        key: Key::Write,
+        examples: &["GIT/hooks/pre-commit", "GIT/config"],
+        patterns: &["**/.git/{hooks,config}", "${git_common_dir}/{hooks,config}"],
+        why: "your own git runs it, outside the guard",
+    },
+    WayOut {
+        key: Key::Write,
+        examples: &[],
+        patterns: &["~/.{claude,claude.json,codex,openclaw,npmrc,cargo/config,cargo/config.toml}"],
+        why: "it can name programs that a tool later runs outside the guard",
+    },
+    WayOut {
+        key: Key::Write,
+        examples: &["/etc/cron.d/any", "/etc/ld.so.preload", "/usr/bin/ls", "/usr/local/bin/ls"],
+        patterns: &["/{etc,usr,boot,bin,sbin,lib,lib64,proc/sys,var/spool/cron}"],
+        why: "only file permissions keep the agent from changing the system",
+    },
+    WayOut {
+        key: Key::Read,
+        examples: &[
+            "~/.ssh/id_ed25519",
+            "~/.aws/credentials",
+            "~/.kube/config",
+            "~/.git-credentials",
+        ],
+        patterns: &["~/.{ssh,gnupg,aws,azure,kube,netrc,git-credentials,config/gh,config/gcloud}"],
+        why: "it holds credentials (the preset `secrets` denies it)",
+    },
+    WayOut {
+        key: Key::Read,
+        examples: &[],
+        patterns: &[
+            "~/.{claude/.credentials.json,codex/auth.json,npmrc,m2/settings.xml}",
+            "~/.{mozilla,config/google-chrome,config/chromium}",
+            "/etc/{shadow,gshadow}",
+        ],
+        why: "it may hold credentials",
+    },
+    // A `read` rule covers connecting too.
+    WayOut {
+        key: Key::Read,
+        examples: &[],
+        patterns: &[
+            "/run/{dbus,systemd/private,docker.sock,containerd,podman}",
+            "/run/user/*/{bus,systemd,podman,docker.sock}",
+            "/tmp/tmux-*",
+            "/run/screen",
+            "**/{docker,podman,containerd}.sock",
+        ],
+        why: LAUNCHES,
+    },
+    WayOut {
+        key: Key::Connect,
+        examples: &[],
+        patterns: &[
+            "unix:/tmp/ssh-*",
+            "unix:/run/user/*/{gnupg,keyring,openssh_agent,ssh-agent.socket}",
+        ],
+        why: "it signs with your keys",
+    },
+    WayOut {
+        key: Key::Connect,
+        examples: &["127.0.0.1:2375", "127.0.0.1:22"],
+        patterns: &["{127.0.0.0/8,0.0.0.0,[::1],[::]}:{22,2375,2376}", "unix:@/tmp/dbus*"],
+        why: "that server starts processes outside the guard",
+    },
+    WayOut {
+        key: Key::Connect,
+        examples: &["169.254.169.254:80"],
+        patterns: &["{169.254.0.0/16,100.100.100.200,[fd00:ec2::254]}:*"],
+        why: "a cloud's metadata service hands out credentials",
+    },
+    WayOut {
+        key: Key::Connect,
+        examples: &["unix:/tmp/.X11-unix/X0", "unix:@/tmp/.X11-unix/X0"],
+        patterns: &["unix:/tmp/.X11-unix", "unix:@/tmp/.X11-unix*", "unix:/run/user/*/wayland-*"],
+        why: "an X client can type into your other windows",
+    },
+];
+
+/// The ways out for one agent.
+pub struct Boundary(Vec<(Key, Matcher, &'static str)>);
+
+impl Boundary {
+    pub fn of(policy: &Resolved, context: &Context) -> Self {
+        let mut ways = Vec::new();
+        for WayOut { key, patterns, why, .. } in WAYS_OUT {
+            // A pattern fails only where it needs a workspace and there is none.
+            let matchers =
+                patterns.iter().flat_map(|it| Matcher::parse(*key, it, Variables::Of(context)));
+            ways.extend(matchers.flatten().map(|matcher| (*key, matcher, *why)));
+        }
+        // Presets deny nothing lightly, and their rules know where the person's symlinks lead. Only a
+        // project's `.env` is something that a person may well hand over.
+        let presets = policy
+            .lists
+            .iter()
+            .filter(|it| it.tier == Tier::Deny && preset_of_label(&it.file).is_some());
+        for list in presets {
+            let why = match list.key {
+                Key::Read => "it holds credentials",
+                Key::Command => "it can destroy your files or this machine",
+                _ => "it is run or trusted later, outside the guard",
+            };
+            let rules = list.rules.iter().filter(|rule| !rule.pattern.contains("/.env"));
+            ways.extend(rules.flat_map(|rule| &rule.any).map(|it| (list.key, it.clone(), why)));
+        }
+        Self(ways)
+    }
+
+    /// What an agent would gain by being allowed this one target, if that is a way out.
+    pub fn crossed_by(&self, key: Key, target: &Target) -> Option<&'static str> {
+        let (bearing, names) = (sources(Tier::Deny, key), target.target_names(Spelling::Exact));
+        let mut ways = self.0.iter().filter(|(key, ..)| bearing.contains(key));
+        Some(
+            ways.find(|(_, way, _)| names.iter().any(|name| way.covers_name(name, false, true)))?.2,
+        )
+    }
+
+    /// What an agent would gain by `lift`, if that is a way out.
+    pub fn given_away_by(&self, lift: &Lift) -> Option<&'static str> {
+        let bearing = sources(Tier::Deny, lift.key());
+        let mut ways = self.0.iter().filter(|(key, ..)| bearing.contains(key));
+        Some(ways.find(|(_, way, _)| lift.any.iter().any(|matcher| matcher.meets(way)))?.2)
+    }
+}
+
+#[cfg(test)]
+#[test]
+fn every_way_out_parses() {
+    for WayOut { key, patterns, .. } in WAYS_OUT {
+        for pattern in *patterns {
+            Matcher::parse(*key, pattern, Variables::Placeholders).expect(pattern);
+        }
+    }
+}

@@ -1,0 +1,53 @@
+//! A policy whose files have been read, and not yet resolved for anybody.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::document::{Settings, Unit};
+
+/// A policy with all that it extends, free of syntax errors, and the same for every user.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Parsed {
+    pub(super) name: String,
+    pub(super) hash: String,
+    pub(super) files: Vec<PathBuf>,
+    pub(super) settings: Settings,
+    /// Each file once, after those that it extends.
+    pub(super) units: Vec<Arc<Unit>>,
+    /// For each of `units`, the places of those that it extends, directly or not.
+    pub(super) bases: Vec<Vec<usize>>,
+    pub(super) subagents: BTreeMap<String, Parsed>,
+}
+
+impl Parsed {
+    pub fn name(&self) -> &str {
+        &self.name
+    }
+
+    /// The SHA-256 of the text of every file used, in hex.
+    pub fn hash(&self) -> &str {
+        &self.hash
+    }
+
+    /// The real paths of the files used. Presets have none.
+    pub fn files(&self) -> &[PathBuf] {
+        &self.files
+    }
+
+    /// Whether both were read from the same text, under the same names.
+    pub fn is_same(&self, other: &Self) -> bool {
+        let mut units = self.units.iter().zip(&other.units);
+        let mut types = self.subagents.values().zip(other.subagents.values());
+        (&self.name, &self.hash, &self.files) == (&other.name, &other.hash, &other.files)
+            && units.all(|(a, b)| a.source.label == b.source.label)
+            && types.all(|(a, b)| a.is_same(b))
+    }
+
+    /// Whether the preset `name` is this policy or a part of it.
+    pub fn extends_preset(&self, name: &str) -> bool {
+        self.units.iter().any(|unit| unit.source.label.strip_suffix(".toml") == Some(name))
+    }
+}

@@ -1,0 +1,212 @@
+//! A person's own policy file, a project's, and the record of which projects they trust.
+
+use std::fs::{self, DirBuilder};
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt};
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use super::addition::Addition;
+use super::context::Context;
+use super::deadline::looking_at;
+use super::error::Error;
+use super::source::{SavedFile, Source};
+use super::symlinks::Symlinks;
+
+/// The name of a project's policy. No agent can write a file of this name.
+pub const PROJECT_FILE: &str = ".agent-guard.toml";
+/// Below a home directory. No agent of that user can write there.
+pub const DIRECTORY: &str = ".config/agent-guard";
+const USER_FILE: &str = "policy.toml";
+const TRUST_VERSION: u32 = 1;
+
+/// A project's policy as it was when a person trusted it.
+#[derive(Serialize, Deserialize)]
+struct Trust {
+    version: u32,
+    policy: Addition,
+}
+
+/// What the user's and the project's files add to a policy, and what the person should hear of it.
+#[derive(Default)]
+pub struct Personal {
+    pub additions: Vec<Addition>,
+    pub notices: Vec<String>,
+}
+
+/// The files of the user whose home this is.
+#[derive(Clone, Copy)]
+pub struct Files<'a> {
+    pub home: &'a Path,
+    pub policy_dir: &'a Path,
+}
+
+/// A file that can't be looked at may hold denies, so that is an error.
+fn exists(path: &Path) -> Result<bool, Error> {
+    looking_at(path);
+    if path.symlink_metadata().is_ok() {
+        return Ok(true);
+    }
+    match Symlinks::default().walk(path).unknown {
+        Some((_, cause)) => Err(Error::new(format!("can't look for {}: {cause}", path.display()))),
+        None => Ok(false),
+    }
+}
+
+fn io_error(path: &Path, cause: impl std::fmt::Display) -> Error {
+    Error::new(format!("{}: {cause}", path.display()))
+}
+
+impl Personal {
+    fn add_untrusted(&mut self, path: &Path) -> Result<(), Error> {
+        let (denies, is_all) = Addition::denies_of(path, Source::read(path)?)?;
+        self.additions.push(denies);
+        if !is_all {
+            self.notices.push(format!(
+                "{} isn't trusted, so only its [deny] applies. Read it, then run \
+                 `agent-guard trust` there",
+                path.display()
+            ));
+        }
+        Ok(())
+    }
+
+    /// Compares a trusted copy with its file.
+    fn add_change(&mut self, SavedFile { path, text, .. }: &SavedFile) -> Result<(), Error> {
+        let shown = path.display();
+        if !exists(path)? {
+            self.notices.push(format!(
+                "{shown} has vanished, and the copy that you trusted holds. To drop it, run \
+                 `agent-guard trust --revoke` in the project"
+            ));
+            return Ok(());
+        }
+        let source = Source::read(path)?;
+        if source.text != *text {
+            self.additions.push(Addition::denies_of(path, source)?.0);
+            self.notices.push(format!(
+                "{shown} has changed: the copy that you trusted holds, with any new denies. Read \
+                 it, then run `agent-guard trust` in the project"
+            ));
+        }
+        Ok(())
+    }
+}
+
+impl Files<'_> {
+    pub fn read(self, path: &Path) -> Result<Addition, Error> {
+        let spec = path.to_str().ok_or_else(|| io_error(path, "its name isn't UTF-8"))?;
+        Addition::read(spec, self.policy_dir)
+    }
+
+    fn user_policy(self) -> Result<Option<Addition>, Error> {
+        let path = self.home.join(DIRECTORY).join(USER_FILE);
+        exists(&path)?.then(|| self.read(&path)).transpose()
+    }
+
+    fn records(self) -> PathBuf {
+        self.home.join(DIRECTORY).join("trusted")
+    }
+
+    fn record_of(self, project: &Path) -> PathBuf {
+        let name = hex::encode(&Sha256::digest(project.as_os_str().as_bytes())[..16]);
+        self.records().join(name).with_extension("json")
+    }
+
+    /// The project files at or above `directory`, nearest first, but not in the home or above. One
+    /// that has vanished counts while it is trusted.
+    pub fn projects(self, directory: &Path) -> Result<Vec<PathBuf>, Error> {
+        let user = rustix::process::geteuid().as_raw();
+        let (has_records, mut projects) = (exists(&self.records())?, Vec::new());
+        for above in directory.ancestors().take_while(|it| !self.home.starts_with(it)) {
+            let path = above.join(PROJECT_FILE);
+            // Anybody can put a file into /tmp.
+            let counts = || {
+                above == directory
+                    || path.symlink_metadata().is_ok_and(|it| [0, user].contains(&it.uid()))
+            };
+            if exists(&path)? && counts() || has_records && exists(&self.record_of(&path))? {
+                projects.push(path);
+            }
+        }
+        Ok(projects)
+    }
+
+    fn trusted(self, project: &Path) -> Result<Option<Addition>, Error> {
+        let record = self.record_of(project);
+        if !exists(&record)? {
+            return Ok(None);
+        }
+        let bytes = fs::read(&record).map_err(|error| io_error(&record, error))?;
+        let cause = match serde_json::from_slice(&bytes) {
+            Ok(Trust { version: TRUST_VERSION, policy }) => return Ok(Some(policy)),
+            Ok(Trust { version, .. }) => format!("it has version {version}, not {TRUST_VERSION}"),
+            Err(error) => error.to_string(),
+        };
+        Err(io_error(&record, format!("the record of trust can't be used: {cause}"))
+            .help(format!("read {}, then run `agent-guard trust`", project.display())))
+    }
+
+    /// The user's policy, then each project's as far as it is trusted, outermost first. Denies that
+    /// nobody has vouched for come last.
+    pub fn personal(self, context: &Context) -> Result<Personal, Error> {
+        let (mut whole, mut unvouched) = (Vec::from_iter(self.user_policy()?), Personal::default());
+        let projects = context.workspace.as_deref().map(|it| self.projects(it)).transpose()?;
+        for project in projects.iter().flatten().rev() {
+            match self.trusted(project)? {
+                Some(trusted) => {
+                    trusted.files().iter().try_for_each(|saved| unvouched.add_change(saved))?;
+                    whole.push(trusted);
+                }
+                None => unvouched.add_untrusted(project)?,
+            }
+        }
+        Ok(Personal { additions: [whole, unvouched.additions].concat(), ..unvouched })
+    }
+
+    /// Accepts a project's file, and those that it loads, as they were read. Returns their paths.
+    pub fn trust(self, project: &Path, policy: Addition) -> Result<Vec<PathBuf>, Error> {
+        let record = self.record_of(project);
+        let paths = policy.files().iter().map(|file| file.path.clone()).collect();
+        let save = || {
+            DirBuilder::new().recursive(true).mode(0o700).create(self.records())?;
+            let mut draft = tempfile::NamedTempFile::new_in(self.records())?;
+            draft.write_all(&serde_json::to_vec_pretty(&Trust {
+                version: TRUST_VERSION,
+                policy,
+            })?)?;
+            draft.as_file().sync_all()?;
+            std::io::Result::Ok(draft.persist(&record).map(drop)?)
+        };
+        save().map(|()| paths).map_err(|error| io_error(&self.records(), error))
+    }
+
+    /// Returns whether the project was trusted.
+    pub fn revoke(self, project: &Path) -> Result<bool, Error> {
+        match fs::remove_file(self.record_of(project)) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(false),
+            removed => removed.map(|()| true).map_err(|error| io_error(&self.records(), error)),
+        }
+    }
+
+    /// Where this user's directory, policy and records really lie, and each symlink on the way.
+    /// A later run reads them whatever this one does, so the floor protects them in every run.
+    pub fn protected(self) -> Vec<PathBuf> {
+        let directory = self.home.join(DIRECTORY);
+        let mut paths = vec![directory.join(USER_FILE), self.records()];
+        // A policy that doesn't load now is an error for the run that would use it.
+        let policy = self.user_policy().ok().flatten();
+        paths.extend(policy.iter().flat_map(Addition::files).map(|file| file.path.clone()));
+        let (mut symlinks, mut protected) = (Symlinks::default(), Vec::new());
+        for path in paths.iter().chain([&directory]) {
+            let route = symlinks.walk(path);
+            protected.extend(route.hops.into_iter().map(|hop| hop.link).chain([route.real]));
+        }
+        protected.sort();
+        protected.dedup_by(|inner, outer| inner.starts_with(outer));
+        protected
+    }
+}

@@ -1,0 +1,156 @@
+//! From the policies that a person names, and their own files, to what the controller is sent.
+//!
+//! Files are read here, with the caller's own rights. The controller opens no path that a client names.
+
+use std::path::{Path, PathBuf};
+
+use guard_policy::personal::Files;
+use guard_policy::text::warn;
+use guard_policy::{self as policy, Addition, Context, Parsed, absolute_spec, within};
+use guard_protocol::config::Config;
+use guard_protocol::requests::{Listener, NewAgent, PolicyChoice, Recipe, check_id};
+use guard_sys::users::{User, become_user};
+
+use super::options::is_root;
+
+/// The options by which `run` and `explain` choose a policy.
+#[derive(Debug, Default, clap::Args)]
+pub struct Choice {
+    /// A policy's name or file. It leaves out your own policy and the project's
+    /// [default: the command's own preset, or workspace]
+    #[arg(long, value_name = "NAME|FILE")]
+    pub policy: Option<String>,
+    /// Presets or files to add to that policy
+    #[arg(long, value_name = "A,B", value_delimiter = ',')]
+    pub with: Vec<String>,
+}
+
+impl Choice {
+    pub fn recipe(&self, default: &str) -> anyhow::Result<Recipe> {
+        // "a, b" and "a,b," mean what "a,b" does.
+        let with = self.with.iter().map(|spec| spec.trim()).filter(|spec| !spec.is_empty());
+        Ok(Recipe {
+            policy: absolute_spec(self.policy.as_deref().unwrap_or(default))?,
+            with: with.map(absolute_spec).collect::<Result<_, _>>()?,
+            personal: self.policy.is_none(),
+        })
+    }
+}
+
+/// The daemon's settings. Inside a guard they may be unreadable.
+fn settings() -> Config {
+    Config::load(None).unwrap_or_default()
+}
+
+/// Runs `work` under a deadline, and as `user` if the agent is to be another than the caller.
+fn as_agent<T: Send + 'static>(
+    user: Option<&User>,
+    settings: &Config,
+    work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
+) -> anyhow::Result<T> {
+    let other = user.filter(|user| is_root() && user.uid != 0);
+    let identity =
+        other.map(|user| user.groups().map(|groups| (user.uid, user.gid, groups))).transpose()?;
+    within(settings.shares.resolve_time, move || {
+        // FUSE answers only to the real ids. They change for this thread alone, which then ends.
+        identity.map(|(uid, gid, groups)| become_user(uid, gid, &groups)).transpose()?;
+        work()
+    })?
+}
+
+/// What a recipe adds to its policy, and the paths of the user's own files.
+fn additions(
+    recipe: &Recipe,
+    user: Option<&User>,
+    context: &Context,
+    settings: &Config,
+) -> anyhow::Result<(Vec<Addition>, Vec<PathBuf>)> {
+    let with = recipe.with.iter().map(|spec| Addition::read(spec, &settings.policy_dir));
+    let with: Vec<_> = with.collect::<Result<_, _>>()?;
+    let (context, policy_dir, is_personal) =
+        (context.clone(), settings.policy_dir.clone(), recipe.personal);
+    let (personal, protected) = as_agent(user, settings, move || {
+        let files = Files { home: &context.home, policy_dir: &policy_dir };
+        let personal = is_personal.then(|| files.personal(&context)).transpose()?;
+        Ok((personal.unwrap_or_default(), files.protected()))
+    })?;
+    personal.notices.iter().for_each(|notice| warn(notice));
+    Ok(([with, personal.additions].concat(), protected))
+}
+
+/// The whole policy that `run` would have for the caller.
+pub fn load(recipe: &Recipe, context: &Context, settings: &Config) -> anyhow::Result<Parsed> {
+    let (additions, _) = additions(recipe, None, context, settings)?;
+    Ok(policy::load(&recipe.policy, &settings.policy_dir)?
+        .with(&additions, &settings.policy_dir)?)
+}
+
+/// A name is the controller's to look up, and a file is resolved here.
+fn choose(
+    spec: &str,
+    additions: &[Addition],
+    user: Option<&User>,
+    context: impl FnOnce() -> anyhow::Result<Context>,
+) -> anyhow::Result<PolicyChoice> {
+    if policy::is_name(spec) {
+        return Ok(PolicyChoice::Named(spec.to_owned()));
+    }
+    let (settings, context) = (settings(), context()?);
+    let parsed = policy::load(spec, &settings.policy_dir)?.with(additions, &settings.policy_dir)?;
+    Ok(PolicyChoice::Given(
+        as_agent(user, &settings, move || Ok(parsed.resolve(&context)?))?.into(),
+    ))
+}
+
+pub fn for_subagent(
+    spec: &str,
+    context: impl FnOnce() -> anyhow::Result<Context>,
+) -> anyhow::Result<PolicyChoice> {
+    choose(spec, &[], None, context)
+}
+
+/// The context of a new agent.
+pub fn discover(home: &Path, workspace: Option<&Path>) -> anyhow::Result<Context> {
+    let (home, workspace) = (home.to_owned(), workspace.map(Path::to_owned));
+    let discover = move || Context::discover(&home, workspace.as_deref());
+    let context = within(settings().shares.resolve_time, discover)??;
+    context.warning().iter().for_each(|warning| warn(warning));
+    Ok(context)
+}
+
+/// The parts of a request that `run`, `attach` and `reload` fill in alike.
+pub fn new_agent(
+    id: String,
+    mut recipe: Recipe,
+    user: Option<&User>,
+    context: Context,
+) -> anyhow::Result<NewAgent> {
+    check_id(&id)?;
+    let (additions, protected) = additions(&recipe, user, &context, &settings())?;
+    let policy = choose(&recipe.policy, &additions, user, || Ok(context.clone()))?;
+    // Real paths for `reload`, since the agent may be able to change a symlink on the way.
+    let real = |spec: &String| {
+        let file = (!policy::is_name(spec)).then(|| Path::new(spec).canonicalize().ok());
+        file.flatten().filter(|file| file.is_file())
+    };
+    let file = real(&recipe.policy);
+    for spec in recipe.with.iter_mut().chain([&mut recipe.policy]) {
+        *spec = real(spec)
+            .and_then(|it| it.into_os_string().into_string().ok())
+            .unwrap_or(spec.clone());
+    }
+    Ok(NewAgent {
+        id,
+        policy,
+        additions,
+        recipe,
+        protected,
+        listener: Listener::Absent,
+        file,
+        context,
+        user: user.map(|user| user.uid),
+        audit: false,
+        program: std::env::current_exe().ok(),
+        events: None,
+    })
+}

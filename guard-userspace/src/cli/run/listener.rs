@@ -1,0 +1,117 @@
+//! A run's listener: the command's parent, outside the guard, until the agent's last process ends.
+//!
+//! It is an ancestor of them all, as Yama asks of a tracer. It needs neither the controller nor
+//! `run`, so unasked commands go on starting when those have gone.
+
+use std::convert::Infallible;
+use std::io::{self, PipeWriter, Write};
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, poll};
+
+use super::hide::Tracer;
+use super::seccomp::Execs;
+use super::signals;
+
+pub struct Listener {
+    execs: Execs,
+    /// Takes each wait status of the command to `run`.
+    statuses: PipeWriter,
+}
+
+/// Closes all but `kept`, so that no reader of the command's output waits for this process.
+fn close_others(mut kept: [i32; 3]) {
+    kept.sort_unstable();
+    let mut first = 0;
+    for fd in kept.map(|fd| fd as u32).into_iter().chain([u32::MAX]) {
+        if first < fd {
+            // SAFETY: this process never returns to the code that owns them.
+            unsafe { libc::syscall(libc::SYS_close_range, first, fd - 1, 0) };
+        }
+        first = fd.saturating_add(1);
+    }
+}
+
+/// What has become of a child or a tracee, without taking that from its parent yet.
+fn peek() -> io::Result<Option<libc::siginfo_t>> {
+    let options = libc::WEXITED | libc::WSTOPPED | libc::WNOHANG | libc::WNOWAIT | libc::__WALL;
+    // SAFETY: all zeros is a valid value, and waitid(2) sets the pid.
+    unsafe {
+        let mut info: libc::siginfo_t = std::mem::zeroed();
+        match libc::waitid(libc::P_ALL, 0, &mut info, options) {
+            0 => Ok(Some(info).filter(|info| info.si_pid() != 0)),
+            _ => Err(io::Error::last_os_error()),
+        }
+    }
+}
+
+impl Listener {
+    /// Called before the command's process is forked, which inherits the filter.
+    pub fn new(statuses: PipeWriter) -> io::Result<Self> {
+        rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
+        Ok(Self { execs: Execs::intercept()?, statuses })
+    }
+
+    /// Tells `run` the command's pid, and ends with ECHILD when no process is left.
+    pub fn serve(mut self, command: i32) -> io::Result<Infallible> {
+        let children = signals::catch_children_alone()?;
+        // Ctrl-Z would stop it, and with it every exec.
+        rustix::process::setsid()?;
+        let _ = (std::env::set_current_dir("/"), rustix::thread::set_name(c"guard-listener"));
+        self.statuses.write_all(&command.to_ne_bytes())?;
+        close_others([
+            self.execs.as_fd().as_raw_fd(),
+            self.statuses.as_raw_fd(),
+            children.as_raw_fd(),
+        ]);
+        self.listen(command, &children)
+    }
+
+    fn listen(&mut self, command: i32, children: &OwnedFd) -> io::Result<Infallible> {
+        let (mut tracer, mut command) = (Tracer::default(), Some(command));
+        loop {
+            while let Some(info) = peek()? {
+                self.reap(&info, &mut tracer, &mut command);
+            }
+            let pause = tracer.release().and_then(|pause| pause.try_into().ok());
+            let mut fds =
+                [PollFd::new(&self.execs, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
+            rustix::io::retry_on_intr(|| poll(&mut fds, pause.as_ref()))?;
+            if fds[0].revents().contains(PollFlags::IN)
+                && let Some(exec) = self.execs.receive()
+            {
+                tracer.follow(exec.thread);
+                self.execs.resume(exec);
+            }
+            while signals::next(children).is_some() {}
+        }
+    }
+
+    fn reap(&mut self, info: &libc::siginfo_t, tracer: &mut Tracer, command: &mut Option<i32>) {
+        // SAFETY: waitid(2) has set both.
+        let (pid, cause) = unsafe { (info.si_pid(), info.si_status()) };
+        let is_dead =
+            matches!(info.si_code, libc::CLD_EXITED | libc::CLD_KILLED | libc::CLD_DUMPED);
+        if is_dead {
+            tracer.died(pid, (info.si_code == libc::CLD_KILLED).then_some(cause));
+        }
+        let mut status = 0;
+        // SAFETY: it writes one integer.
+        if unsafe {
+            libc::waitpid(pid, &mut status, libc::WNOHANG | libc::WUNTRACED | libc::__WALL)
+        } != pid
+        {
+            return;
+        }
+        if !libc::WIFSTOPPED(status) {
+            tracer.died(pid, None);
+        } else if info.si_code == libc::CLD_TRAPPED {
+            return tracer.stopped(pid, status);
+        }
+        if *command == Some(pid) {
+            // `run` may have gone.
+            let _ = self.statuses.write_all(&status.to_ne_bytes());
+            command.take_if(|_| !libc::WIFSTOPPED(status));
+        }
+    }
+}

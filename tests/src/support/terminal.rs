@@ -1,0 +1,59 @@
+//! A real terminal, in which the user `dev` types.
+
+use super::*;
+
+pub struct Terminal {
+    socket: String,
+}
+
+impl Terminal {
+    /// Runs a shell command in `directory`.
+    pub fn start(directory: &str, script: &str) -> Self {
+        let terminal = Self { socket: format!("{STATE_DIR}/tmux-{}", std::process::id()) };
+        let script = format!("{script}; echo ended with $?; sleep infinity");
+        terminal
+            .tmux(&[
+                "new-session",
+                "-d",
+                "-x",
+                "200",
+                "-y",
+                "100",
+                "-c",
+                directory,
+                "bash",
+                "-c",
+                &script,
+            ])
+            .ok();
+        terminal
+    }
+
+    fn tmux(&self, args: &[&str]) -> Ran {
+        command(DEV, &["tmux", "-f", "/dev/null", "-S", &self.socket]).args(args).ran()
+    }
+
+    /// Text, or keys as tmux names them.
+    pub fn press(&self, keys: &[&str]) {
+        self.tmux(&[&["send-keys"], keys].concat()).ok();
+    }
+
+    pub fn screen(&self) -> String {
+        self.tmux(&["capture-pane", "-pJ"]).ok().stdout
+    }
+
+    /// Waits for `text`, and returns the screen.
+    #[track_caller]
+    pub fn see(&self, text: &str) -> String {
+        wait_for(text, || Some(self.screen()).filter(|screen| screen.contains(text)))
+    }
+}
+
+impl Drop for Terminal {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            println!("{}", self.screen().trim_end());
+        }
+        self.tmux(&["kill-server"]);
+    }
+}
