@@ -3,7 +3,6 @@
 //! The guests keep their state from check to check, so a failure ends the checks that follow it.
 //! Those that run inside a guest are the functions in deploy/test/guest.
 
-mod lab;
 mod panels;
 mod role;
 
@@ -13,8 +12,8 @@ use std::time::Instant;
 
 use anyhow::{Result, ensure};
 
-use self::lab::{Host, Lab};
 use crate::kernel::Kernel;
+use crate::lab::{Host, Lab};
 use crate::test::Tally;
 use crate::vm::{Nic, Vm};
 

@@ -12,6 +12,7 @@ mod guest;
 mod host;
 mod image;
 mod kernel;
+mod lab;
 mod package;
 mod payload;
 mod released;

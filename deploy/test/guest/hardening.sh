@@ -22,12 +22,18 @@ host_name_rules_work_under_the_unit() {
     systemctl stop names site
 }
 
-telegram_releases_a_held_command_under_the_unit() {
+# use_telegram [FILE]: see telegram.py.
+# shellcheck disable=SC2120 # The page's tests pass the argument.
+use_telegram() {
     local config=/etc/agent-guard/config.toml
-    systemd-run --quiet --unit telegram python3 /usr/local/share/telegram.py
+    systemd-run --quiet --unit telegram -p StandardOutput=truncate:/run/telegram.log \
+        -p StandardError=null python3 /usr/local/share/telegram.py "$@"
     install -m 600 <(echo 1:token) /etc/agent-guard/telegram.token
     cp "$config" /run/config.toml
     cat >"$config" <<'TOML'
+[approvals]
+timeout = "10m"
+
 [approvals.telegram]
 token_file = "/etc/agent-guard/telegram.token"
 chat = 7
@@ -35,10 +41,14 @@ users = [7]
 api_url = "http://127.0.0.1:8081"
 TOML
     systemctl restart agent-guard.service
+}
+
+telegram_releases_a_held_command_under_the_unit() {
+    use_telegram
     with_rules '[ask]\ncommand = ["touch *"]' touch approved
     test -e /srv/work/approved
     eventually grep '"by":"telegram:7"' /var/lib/agent-guard/answers.jsonl
-    cp /run/config.toml "$config"
+    cp /run/config.toml /etc/agent-guard/config.toml
     rm /etc/agent-guard/telegram.token
     systemctl restart agent-guard.service
     systemctl stop telegram

@@ -7,7 +7,7 @@ use std::{fs, thread};
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 
-use super::lab::{Host, deploy_dir};
+use crate::lab::{Host, deploy_dir};
 
 /// Several rounds of scraping and of evaluating the rules.
 const PATIENCE: Duration = Duration::from_secs(300);

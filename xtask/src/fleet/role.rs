@@ -6,7 +6,8 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use super::lab::{Host, Lab, deploy_dir};
+use crate::host;
+use crate::lab::{Host, Lab, deploy_dir};
 
 const INSTALLED: &str = "/etc/agent-guard/policies/fleet.toml";
 
@@ -37,7 +38,8 @@ impl Play {
         }});
         fs::write(dir.path().join("inventory.json"), inventory.to_string())?;
 
-        let mut ansible = Command::new(lab.tools.join("bin/ansible-playbook"));
+        let tools = host::output(&mut Command::new(deploy_dir().join("test/install-tools")))?;
+        let mut ansible = Command::new(format!("{tools}/bin/ansible-playbook"));
         ansible.current_dir(deploy_dir().join("ansible")).stdin(Stdio::null());
         ansible.env("ANSIBLE_HOME", dir.path()).env("LC_ALL", "C.UTF-8").env("NO_COLOR", "1");
         ansible.args(["--extra-vars", "agent_guard_batches=100%"]);

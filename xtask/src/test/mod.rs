@@ -1,5 +1,6 @@
 //! Runs the unit tests here, and the end-to-end tests on the matrix of kernels.
 
+mod page;
 mod shipped;
 mod suite;
 mod tally;
@@ -111,6 +112,7 @@ fn guest_tests(args: &Args) -> Result<Tally> {
     let mut jobs = Vec::new();
     for &(kernel, extent) in &matrix {
         jobs.push((kernel, shipped::job(args, kernel, extent)));
+        jobs.push((kernel, page::job(args, kernel, extent)));
         jobs.extend(suite::jobs(args, native, kernel, extent).map(|job| (kernel, job)));
     }
 

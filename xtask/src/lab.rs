@@ -2,7 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::process::{Command, Stdio};
+use std::process::{Child, Command, Stdio};
 
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
@@ -33,8 +33,6 @@ ControlPersist 600
 
 pub struct Lab {
     dir: TempDir,
-    /// What deploy/test/install-tools made.
-    pub tools: PathBuf,
 }
 
 pub fn deploy_dir() -> PathBuf {
@@ -44,8 +42,7 @@ pub fn deploy_dir() -> PathBuf {
 impl Lab {
     pub fn prepare() -> Result<Self> {
         host::install(&["openssh-client"])?;
-        let tools = host::output(&mut Command::new(deploy_dir().join("test/install-tools")))?;
-        let lab = Self { dir: tempfile::tempdir()?, tools: tools.into() };
+        let lab = Self { dir: tempfile::tempdir()? };
 
         let binary = build::binaries("dev", Arch::Amd64, BINARIES)?.join("agent-guard");
         host::step("Packaging the development build", || {
@@ -122,6 +119,23 @@ impl Host {
         let [stdout, stderr] = [&output.stdout, &output.stderr].map(|b| String::from_utf8_lossy(b));
         ensure!(output.status.success(), "`{command}` failed:\n{stdout}{stderr}");
         Ok(stdout.into_owned())
+    }
+
+    /// Forwards a port of this machine's loopback to one of the guest's, as a person would.
+    pub fn tunnel(&self, from: u16, to: u16) -> Result<Child> {
+        let mut ssh = Command::new("ssh");
+        ssh.arg("-F").arg(&self.ssh_config).args([
+            "-N",
+            "-S",
+            "none",
+            "-p",
+            &self.port.to_string(),
+        ]);
+        Ok(ssh
+            .args(["-L", &format!("127.0.0.1:{from}:127.0.0.1:{to}"), "guest"])
+            .stdin(Stdio::null())
+            .stderr(Stdio::null())
+            .spawn()?)
     }
 
     fn ssh(&self) -> Command {

@@ -1,0 +1,38 @@
+# shellcheck shell=bash
+# The guest's side of the browser tests in xtask/src/test/page.
+
+prepare_page() {
+    install_without_ansible >/dev/null
+    as_dev bash -e <<'SCRIPT'
+mkdir -p ~/app ~/notes ~/photos ~/.ssh
+cd ~/app
+echo TOKEN=hunter2 >.env
+touch ~/notes/{plan,{1..40}}.md ~/photos/{{1..300}.jpg,2025.tar} ~/.ssh/id_ed25519
+cat >.agent-guard.toml <<'TOML'
+version = 1
+subagents.explore = "read-only"
+
+[ask]
+command = ["git push *", "touch *", "sh deploy.sh"]
+read = ["~/notes/**"]
+TOML
+agent-guard trust
+SCRIPT
+}
+
+# page_agent ID SCRIPT. The script can start a subagent with `sub ID COMMAND...`.
+page_agent() {
+    # shellcheck disable=SC2016 # The agent's shell expands these.
+    local sub='sub() { agent-guard run --subagent "$1" --type "${TYPE:-general}" -- "${@:2}"; }'
+    as_dev env -C /home/dev/app setsid -f agent-guard run --agent "$1" -- bash -c "$sub; $2" &>/dev/null </dev/null
+}
+
+clear_page() {
+    pkill -CONT -x agent-guard || true
+    agent-guard status --json | jq -r '.agents[].id' | xargs -rn1 agent-guard kill
+    agent-guard approvals list --json |
+        jq -r '(.pending[] | "deny \(.id)"), (.approved[] | "revoke \(.id)")' |
+        xargs -rL1 agent-guard approvals || true
+    rm -f /home/dev/app/{go,done,made*}
+    : >/var/lib/agent-guard/answers.jsonl
+} >/dev/null
