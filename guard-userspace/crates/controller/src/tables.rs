@@ -58,6 +58,7 @@ pub struct Tables {
     cache: Arc<Mutex<Cache>>,
     shares: Shares,
     compilers: Arc<Turns>,
+    digesters: Arc<Turns>,
 }
 
 /// One use of a table. The table stays in the kernel while there is any.
@@ -122,7 +123,8 @@ impl Tables {
             .iter()
             .map(|&binding| Lease { cache: cache.clone(), uid: 0, binding })
             .collect();
-        Ok((Self { cache, shares, compilers: Arc::new(Turns::new(1)) }, leases))
+        let [compilers, digesters] = [1, 1].map(|at_once| Arc::new(Turns::new(at_once)));
+        Ok((Self { cache, shares, compilers, digesters }, leases))
     }
 
     pub fn compiled(&self) -> u64 {
@@ -137,7 +139,12 @@ impl Tables {
         view: &View,
         purpose: Purpose,
     ) -> anyhow::Result<Lease> {
-        let (inputs, time) = (digest(&(view.digest, stack)), self.shares.config.compile_time);
+        let (inputs, time) = ((view.digest, stack.clone()), self.shares.config.compile_time);
+        // A subagent type's policy, or one with approvals, is a new copy, and may be large.
+        let inputs = match stack.policies().all(|(_, policy)| policy.has_digest()) {
+            true => digest(&inputs),
+            false => self.digesters.on_thread(uid, move || digest(&inputs)).await?,
+        };
         let cached = || self.lease(&mut lock(&self.cache), &inputs, uid, stack.enforcing, purpose);
         if let Some(lease) = cached()? {
             return Ok(lease);

@@ -211,6 +211,11 @@ impl Resolved {
         self.json.keep(self);
     }
 
+    /// Whether its digest has been worked out.
+    pub fn has_digest(&self) -> bool {
+        self.digest.0.get().is_some()
+    }
+
     /// Checks what [`Parsed::resolve`](super::Parsed::resolve) guarantees but a client could forge.
     pub fn validate(&self) -> Result<(), Error> {
         self.validate_within(0, &mut Allowance::default())
