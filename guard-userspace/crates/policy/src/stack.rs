@@ -32,7 +32,7 @@ pub struct Stack {
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Floor {
     /// These and their contents can't be written or deleted, nor their ancestors moved. A bare name
-    /// stands for that name in every directory, and leaves the directories free to move.
+    /// stands for that name in every directory, without contents, and leaves ancestors free to move.
     #[serde(with = "crate::raw_paths::list")]
     pub unwritable: Vec<PathBuf>,
     /// These and their contents can't be used at all, nor their ancestors moved.
@@ -111,7 +111,10 @@ impl Floor {
         let covers = |path: &Path, end| {
             let glob = Self::glob(path, end);
             let glob = Spelling::of(on).apply(&glob, true);
-            names.iter().any(|name| glob.matches(&names_of(name), true, false))
+            names.iter().map(|name| names_of(name)).any(|names| {
+                let first = if path.is_absolute() { 0 } else { names.len().saturating_sub(1) };
+                glob.matches(&names[first..], true, false)
+            })
         };
         let inside = |roots: &[PathBuf]| roots.iter().any(|root| covers(root, End::Any));
         let protected =

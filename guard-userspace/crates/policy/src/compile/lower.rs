@@ -115,6 +115,8 @@ impl Lowering<'_> {
             let label = self.label(Meaning::Floor(mark));
             let restricts = !matches!(mark, Mark::Open | Mark::Quiet | Mark::Runnable);
             for path in paths {
+                // To remember a name that can lie anywhere would double the states of every policy.
+                let contents = contents && path.is_absolute();
                 self.path(&Floor::glob(path, End::Any), label, contents, restricts);
                 self.within_limit()?;
             }
