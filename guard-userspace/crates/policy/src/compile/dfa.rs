@@ -86,7 +86,15 @@ pub struct Budget {
 
 impl Budget {
     pub fn for_size(size: usize) -> Self {
-        let states = (60_000 + 48 * size).min(MAX_STATES);
+        Self::of_states(60_000 + 48 * size)
+    }
+
+    pub fn times(self, factor: usize) -> Self {
+        Self::of_states(self.states * factor)
+    }
+
+    fn of_states(states: usize) -> Self {
+        let states = states.min(MAX_STATES);
         Self { states, steps: (400 * states).min(1 << 27) }
     }
 }

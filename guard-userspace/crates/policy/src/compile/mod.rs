@@ -48,10 +48,19 @@ pub fn compile(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, Er
 }
 
 fn build(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, TooLarge> {
-    let (trie, meanings) = lower::lower(stack, filesystems)?;
-    let prefixes = trie.len();
-    let (names, facts) =
-        subset::determinise(&trie.finish(), &meanings, Budget::for_size(prefixes))?;
+    let determinise = |stack, times| {
+        let (trie, meanings) = lower::lower(stack, filesystems)?;
+        let budget = Budget::for_size(trie.len()).times(times);
+        subset::determinise(&trie.finish(), &meanings, budget)
+    };
+    let mut own = stack.clone();
+    own.floor.unwritable.retain(|path| path.is_absolute());
+    let (names, facts) = determinise(stack, 1).or_else(|TooLarge| {
+        // A name that the floor protects everywhere is spelled out after each state of a directory.
+        // That can make ten times the states, which must not count against a policy that fits.
+        determinise(&own, 1)?;
+        determinise(stack, 10)
+    })?;
     let (keys, records) = keys::combine(stack, filesystems, &names, &facts)?;
     let automaton = keys.merged(&minimise::classes(&keys, &keys.outputs));
     let classes = records::move_classes(stack, &automaton, &records);

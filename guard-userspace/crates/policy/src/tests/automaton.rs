@@ -95,9 +95,10 @@ fn layer() -> impl Strategy<Value = Arc<Resolved>> {
 }
 
 fn stack() -> impl Strategy<Value = Stack> {
-    let floor = prop::array::uniform7(vec(path(), 0..2)).prop_map(|paths| {
+    let paths = (prop::array::uniform7(vec(path(), 0..2)), prop::option::of(path()));
+    let floor = paths.prop_map(|(paths, everywhere)| {
         let [
-            unwritable,
+            mut unwritable,
             unreadable,
             closed_sockets,
             open_sockets,
@@ -105,6 +106,7 @@ fn stack() -> impl Strategy<Value = Stack> {
             runnable,
             granted,
         ] = paths;
+        unwritable.extend(everywhere.and_then(|path| path.file_name().map(Into::into)));
         let unreadable = unreadable.into_iter().filter(|path| path.iter().count() > 2).collect();
         (
             Floor { unwritable, unreadable, closed_sockets, open_sockets, quiet_sockets, runnable },
@@ -118,6 +120,11 @@ fn stack() -> impl Strategy<Value = Stack> {
             Stack { floor, ceiling, layers, enforcing: with_floor(enforcing & 0b1110), grants }
         },
     )
+}
+
+/// A few stacks of wildcards are too large. proptest fails if it has to reject many.
+fn table_of(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, TestCaseError> {
+    compile(stack, filesystems).map_err(|error| TestCaseError::reject(error.to_string()))
 }
 
 fn filesystems() -> impl Strategy<Value = Vec<Filesystem>> {
@@ -259,8 +266,7 @@ proptest! {
         paths in vec((path(), path(), any::<bool>()), 40),
         others in vec(other_target(), 40),
     ) {
-        // A few stacks of wildcards are too large. proptest fails if it has to reject many.
-        let table = compile(&stack, &filesystems).map_err(|error| TestCaseError::reject(error.to_string()))?;
+        let table = table_of(&stack, &filesystems)?;
         check_flags(&table);
         for (head, tail, directory) in &paths {
             let path = head.join(tail.strip_prefix("/").unwrap());
@@ -294,7 +300,7 @@ proptest! {
             list.iter_mut().for_each(|list| list.rules.reverse());
         }
         let reversed: Vec<_> = filesystems.iter().rev().cloned().collect();
-        prop_assert!(compile(&sent, &reversed).unwrap() == compile(&stack, &filesystems).unwrap());
+        prop_assert!(table_of(&stack, &filesystems)? == compile(&sent, &reversed).unwrap());
     }
 }
 
