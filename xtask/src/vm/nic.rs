@@ -57,8 +57,10 @@ pub(super) fn guest_script(nics: &[Nic]) -> String {
     let mut script = String::from("#!/bin/sh -e\n");
     for (index, nic) in nics.iter().enumerate() {
         let address = nic.address();
+        // Later kernels have virtio_pci built in, and their modules don't say so.
+        script += "modprobe -q virtio_pci || true\n";
         script += &format!(
-            "modprobe -a virtio_pci virtio_net\nip address add {address} dev eth{index}\nip link set eth{index} up\n"
+            "modprobe virtio_net\nip address add {address} dev eth{index}\nip link set eth{index} up\n"
         );
     }
     script
