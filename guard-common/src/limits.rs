@@ -21,6 +21,8 @@ pub const MAX_COMMAND_BYTES: u32 = 1 << 23;
 pub const MAX_FILESYSTEMS: u32 = 16_384;
 /// Processes inside execve(2), or held for approval, at one time.
 pub const MAX_EXECS: u32 = 16_384;
+/// Processes that are an agent's own at one time, over all agents. Any further one is a child.
+pub const MAX_MARKS: u32 = 32_768;
 /// Listening sockets remembered for `self`. The least recently used are forgotten.
 pub const MAX_LISTENERS: u32 = 8192;
 /// File and connect approvals in force at one time, over all agents.

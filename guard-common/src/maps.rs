@@ -22,6 +22,20 @@ pub const PINNED: [&str; 15] = [
     "REDIRECTS",
 ];
 
+/// Pinned too, but layout 2 is whole without them: the first release didn't have them.
+pub const PINNED_LATER: [&str; 1] = ["MARKS"];
+
+/// Root's requests about another process, sent as the `si_errno` of a signal 0. The guard answers
+/// with [`PROBE_ERRNO`] if the process is then an agent's own.
+pub mod mark_request {
+    /// Only asks.
+    pub const QUERY: u32 = 0x0a67_6770;
+    /// Makes it the process that was launched.
+    pub const LAUNCHED: u32 = QUERY + 1;
+    /// Makes it one that the agent started, and that runs one of the agent's programs.
+    pub const STARTED: u32 = QUERY + 2;
+}
+
 /// The ioctl that the guard answers with [`PROBE_ERRNO`] for anybody, to show that it is active.
 pub const PROBE_IOCTL: u32 = 0x0a67_6775;
 /// EMEDIUMTYPE, which no driver gives for an unknown request.
@@ -240,13 +254,34 @@ pub struct Admission {
     pub allow: Layers,
     /// Layers with a rule that asks about the name on these ports.
     pub ask: Layers,
-    /// Layers with a rule that denies the name on these ports.
+    /// Layers with a rule that denies the name on these ports, and [`Self::private`] ones.
     pub deny: Layers,
     /// Layers that ask about every address, by a rule like `*:443`, and have had their answer.
     pub approved: Layers,
 }
 
 impl Admission {
+    /// From the bits of the ceiling and the agent to two that no layer has.
+    const PRIVATE_SHIFT: u32 = 13;
+
+    /// The bits of `deny` by which `layers` deny a name only to the agent's children. Only the
+    /// ceiling and the agent's policy can, since a subagent's processes are all children.
+    pub const fn private(layers: Layers) -> Layers {
+        layers << Self::PRIVATE_SHIFT
+    }
+
+    pub const fn is_private(&self) -> bool {
+        self.deny >> Self::PRIVATE_SHIFT != 0
+    }
+
+    /// What it says to the agent's own process, or else to a child.
+    #[must_use]
+    pub const fn for_process(self, is_own: bool) -> Self {
+        let private = self.deny >> Self::PRIVATE_SHIFT;
+        let deny = self.deny & !Self::private(private);
+        Self { deny: if is_own { deny } else { deny | private }, ..self }
+    }
+
     /// The ruling on the address, given `by_address`, that of the rules by address alone.
     pub const fn apply(&self, by_address: Ruling) -> Ruling {
         let ruling = by_address.settled_by(self.allow);

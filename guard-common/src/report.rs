@@ -49,6 +49,7 @@ reasons! {
     Woken = "the process was woken before anybody approved it",
     NoController = "it needs approval, and no controller is running",
     Traced = "it needs approval, and a traced process can't be held",
+    Private = "the agent's own process has private rights, which its children can't take",
 }
 
 /// Bits of [`Report::flags`].
@@ -73,6 +74,8 @@ pub mod flag {
     /// No denial: systemd has started a service's program, which is stopped until the controller
     /// has read the mounts that were made for it.
     pub const LAUNCHED: u16 = 1 << 8;
+    /// The process is the agent's own, and not a child.
+    pub const OWN: u16 = 1 << 9;
 }
 
 /// The head of a record. The payload follows: the target's names, the program's names, then text.

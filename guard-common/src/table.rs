@@ -57,12 +57,27 @@ pub mod record {
     pub const GRANT: u32 = 7;
     /// A set of the flags below.
     pub const FLAGS: u32 = 8;
-    pub const CELLS: u32 = 9;
+    /// With [`PRIVATE`]: the first of the rulings for the agent's own process, one for each right.
+    pub const OWN: u32 = 9;
+    pub const CELLS: u32 = 15;
 
     /// The table has no such filesystem. Every right is denied by the floor.
     pub const UNKNOWN_FILESYSTEM: u64 = 1;
     /// A refused `Connect` is an expected probe (a resolver's cache daemon), and isn't reported.
     pub const QUIET: u64 = 2;
+    /// The first rulings are for the agent's children, and its own process has others.
+    pub const PRIVATE: u64 = 4;
+    /// A process that the agent starts stays its own when it runs this file.
+    pub const PROGRAM: u64 = 8;
+    /// In the root's record: the agent's own processes have rights that its children must not take.
+    pub const SHIELDED: u64 = 16;
+    /// A child that is refused a new file here leaves no event: the agent's own shell tries it.
+    pub const QUIET_IF_NEW: u64 = 32;
+
+    /// The flag which says that the agent's own process is refused `op` without an event.
+    pub const fn quiet_for_agent(op: u8) -> u64 {
+        1 << (8 + (op & 7))
+    }
 }
 
 /// A state: the index of its header, and flags that save the kernel further look-ups.

@@ -10,6 +10,7 @@ use crate::feed::Feed;
 use crate::kernel::{Dentry, IPPROTO_TCP, IPPROTO_UDP, Sock, global, now, offset, read};
 use crate::listeners;
 use crate::maps::{ADMISSIONS, BoundTable, RESERVED_PORTS, lookup};
+use crate::marks::is_own;
 use crate::path_state::PathState;
 use crate::request::{AccessRequest, Outcome, options, right};
 use crate::scope::{Membership, ScopeRef};
@@ -65,6 +66,10 @@ impl Connection {
         if self.request.reason == Reason::Policy as u8 {
             settle_by_self(self);
             settle_by_name(self);
+            if is_early(self) != 0 {
+                self.request.options |= options::QUIET;
+                return self.request.decide().as_error(Outcome::ECONNREFUSED);
+            }
         }
         self.request.decide()
     }
@@ -142,9 +147,24 @@ global! {
         if let Some(scope) = ScopeRef::at(connection.request.slot).filter(|it| it.dns_port() != 0)
             && let Some(admission) = admission(scope, connection.endpoint)
         {
-            connection.request.ruling = admission.apply(connection.request.ruling);
+            let is_own = admission.is_private() && is_own(scope.slot);
+            connection.request.ruling = admission.for_process(is_own).apply(connection.request.ruling);
         }
         0
+    }
+}
+
+global! {
+    /// Whether `self` would allow the connection if the agent listened there, and nobody does.
+    guard_is_early as fn is_early(connection: &mut Connection) -> u32, or 0, {
+        let (ruling, sock) = (connection.request.ruling, connection.sock);
+        u32::from(
+            connection.endpoint.is_loopback()
+                && ruling.objectors() != 0
+                && ruling.settled_by(ruling.settles).objectors() == 0
+                && sock.protocol() == Some(IPPROTO_TCP)
+                && listeners::is_vacant(sock, connection.endpoint.port) == Some(true),
+        )
     }
 }
 

@@ -5,8 +5,9 @@ use guard_common::table::{State, Table, record};
 use guard_common::verdict::{FLOOR, Op, Right, Ruling};
 
 use crate::decide::enforcing;
-use crate::kernel::global;
+use crate::kernel::{Dentry, global};
 use crate::maps::BoundTable;
+use crate::marks::is_own;
 use crate::path_state::PathState;
 use crate::request::{AccessRequest, options, right};
 use crate::scope::ScopeRef;
@@ -22,6 +23,11 @@ impl AccessRequest {
     }
 
     #[inline(always)]
+    fn is_creation(&self) -> bool {
+        self.op == Op::Write as u8 && self.file != Dentry::NONE && self.file.load_inode().is_none()
+    }
+
+    #[inline(always)]
     fn read_ruling(&mut self, state: State) -> Option<Reason> {
         let table = BoundTable::of(self.binding)?;
         let flags = table.field(state, record::FLAGS)?;
@@ -29,7 +35,10 @@ impl AccessRequest {
             return Some(Reason::UnknownFilesystem);
         }
         let first = self.op;
-        self.ruling = Ruling::from_cell(table.field(state, self.first_right() as u32)?);
+        // Without flags the process doesn't matter, and its mark isn't read.
+        let is_own = flags != 0 && is_own(self.slot);
+        let rulings = if is_own && flags & record::PRIVATE != 0 { record::OWN } else { 0 };
+        self.ruling = Ruling::from_cell(table.field(state, rulings + self.first_right() as u32)?);
         // A second right is wanted only with `write`: `read` by an open, `delete` by a rename.
         if first == Op::Write as u8 && self.rights != right(Right::Write) {
             let (second, op) = if self.rights & right(Right::Read) != 0 {
@@ -37,14 +46,17 @@ impl AccessRequest {
             } else {
                 (Right::Delete, Op::Delete)
             };
-            let other = Ruling::from_cell(table.field(state, second as u32)?);
+            let other = Ruling::from_cell(table.field(state, rulings + second as u32)?);
             let enforcing = enforcing(ScopeRef::at(self.slot)?, self.binding);
             if other.verdict(enforcing).0 < self.ruling.verdict(enforcing).0 {
                 self.ruling = other;
                 self.op = op as u8;
             }
         }
-        if first == Op::Connect as u8 && flags & record::QUIET != 0 {
+        if (first == Op::Connect as u8 && flags & record::QUIET != 0)
+            || (flags & record::QUIET_IF_NEW != 0 && self.is_creation())
+            || (is_own && flags & record::quiet_for_agent(self.op) != 0)
+        {
             self.options |= options::QUIET;
         }
         self.grant = table.field(state, record::GRANT)? as u32;

@@ -8,6 +8,7 @@ use guard_common::verdict::{APPROVABLE, Layers, Op, Verdict, overridden};
 use crate::kernel::{Task, global, now, opaque};
 use crate::launch;
 use crate::maps::{GRANTS, TALLIES, Word, lookup};
+use crate::marks::is_own;
 use crate::report::report;
 use crate::request::{AccessRequest, Outcome, options};
 use crate::scope::ScopeRef;
@@ -122,6 +123,7 @@ global! {
         let repeated = verdict == Verdict::WouldDeny
             && request.options & (options::FIRST_OF_TWO | options::FOR_EXEC) != 0;
         if request.options & options::QUIET == 0 && !repeated {
+            request.flags |= if is_own(request.slot) { flag::OWN } else { 0 };
             count(request, scope);
             if report(request) == 0 {
                 request.flags &= !flag::HELD;

@@ -21,7 +21,7 @@ mod magic {
     pub const OVERLAY: u32 = 0x794c_7630;
     pub const PIDFS: u32 = 0x5049_4446;
     pub const PIPEFS: u32 = 0x5049_5045;
-    pub const PROC: u32 = 0x9fa0;
+    pub const PROC: u32 = crate::kernel::PROC_MAGIC;
     pub const RAMFS: u32 = 0x8584_58f6;
     pub const SOCKFS: u32 = 0x534f_434b;
     pub const SYSFS: u32 = 0x6265_6572;

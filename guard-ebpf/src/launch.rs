@@ -11,6 +11,7 @@ use crate::kernel::{
     Binprm, Dentry, SIGCONT, SIGSTOP, Task, follow, global, is_named, offset, read, signal,
 };
 use crate::maps::{LAUNCHING, lookup};
+use crate::marks;
 use crate::pids;
 use crate::report::report;
 use crate::request::AccessRequest;
@@ -93,6 +94,15 @@ pub fn advance(bprm: Binprm) {
         forget(task);
     } else {
         *stage = STARTING;
+    }
+}
+
+/// The program that systemd starts for a service is the agent's own.
+#[inline(always)]
+pub fn mark_service(scope: ScopeRef) {
+    let task = Task::current();
+    if lookup(&LAUNCHING, &task.0) == Some(STARTING) {
+        marks::set(scope, task, true);
     }
 }
 

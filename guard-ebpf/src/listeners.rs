@@ -5,7 +5,7 @@
 
 use guard_common::maps::Endpoint;
 
-use crate::kernel::{IPPROTO_UDP, Sock, follow, global, offset, read};
+use crate::kernel::{IPPROTO_UDP, Sock, follow, global, offset, read, repeat};
 use crate::maps::{LISTENERS, ListenerKey};
 use crate::scope::{Membership, ScopeRef};
 
@@ -96,4 +96,66 @@ pub fn is_own(scope: ScopeRef, from: Sock, endpoint: Endpoint) -> Option<bool> {
     probe.key.endpoint.address[2] = 0;
     found = found || (v4 && has_listener(&mut probe));
     Some(found && Membership::of_socket(probe.sock).guarded()?.agent() == scope.agent())
+}
+
+/// A pass over the kernel's table of listening TCP sockets.
+#[repr(C)]
+struct Scan {
+    network: u64,
+    /// The head of the next chain, and the chains that are left.
+    head: u64,
+    left: u64,
+    /// A socket's node, or an odd number at the end of a chain.
+    node: u64,
+    port: u32,
+    is_vacant: u32,
+}
+
+impl Scan {
+    /// Returns whether to go on.
+    #[inline(always)]
+    fn step(&mut self) -> Option<bool> {
+        if self.node & 1 == 0 {
+            let sock = self.node - offset!(sock_node);
+            self.node = read(self.node)?;
+            return Some(
+                u32::from(read::<u16>(sock + offset!(sock_port))?) != self.port
+                    || read::<u64>(sock + offset!(sock_net))? != self.network,
+            );
+        }
+        if self.left == 0 {
+            self.is_vacant = 1;
+            return Some(false);
+        }
+        self.node = read(self.head)?;
+        // A bucket is a lock, and then the head.
+        self.head += offset!(listeners_head) + 8;
+        self.left -= 1;
+        Some(true)
+    }
+}
+
+global! {
+    /// Linux 6.1 checks one step of a loop, and would drop the branches that the first doesn't take.
+    guard_scan as fn run_scan(scan: &mut Scan) -> u32, or 0, {
+        repeat(1 << 20, || scan.step() == Some(true));
+        scan.is_vacant
+    }
+}
+
+/// Whether nobody listens on this TCP port, at any address. Only an errno and an event depend on
+/// it, so a socket that comes or goes during the pass does no harm.
+#[inline(always)]
+pub fn is_vacant(from: Sock, port: u16) -> Option<bool> {
+    let network = follow(from.0 + offset!(sock_net))?;
+    let tables = follow(network + offset!(net_hashinfo))?;
+    let mut scan = Scan {
+        network,
+        head: follow(tables + offset!(hashinfo_listeners))? + offset!(listeners_head),
+        left: u64::from(read::<u32>(tables + offset!(hashinfo_mask))?) + 1,
+        node: 1,
+        port: u16::from_be(port).into(),
+        is_vacant: 0,
+    };
+    Some(run_scan(&mut scan) != 0)
 }

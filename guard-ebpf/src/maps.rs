@@ -42,6 +42,9 @@ pub static HELD: HashMap<u32, Hold, { MAX_EXECS as usize }> = HashMap::new();
 /// By task address: children of systemd that are still setting a service up.
 #[btf_map]
 pub static LAUNCHING: HashMap<u64, u8, 1024> = HashMap::new();
+/// By the address of a process's main task.
+#[btf_map]
+pub static MARKS: HashMap<u64, Mark, { MAX_MARKS as usize }> = HashMap::new();
 #[btf_map]
 pub static GRANTS: HashMap<GrantKey, Grant, { MAX_GRANTS as usize }, ON_DEMAND> = HashMap::new();
 /// To the address of the `struct sock`.
@@ -69,6 +72,18 @@ pub struct Exec {
     /// The `Exec` rulings of the program, and of all its interpreters together.
     pub own: Ruling,
     pub interpreters: Ruling,
+}
+
+/// Says that a process is an agent's own.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct Mark {
+    /// The agent's serial.
+    pub agent: u32,
+    /// Not 0 for the process that was launched, which stays the agent's own whatever it runs.
+    pub launched: u16,
+    /// Not 0 if the file of its latest execve(2) is one of the agent's programs.
+    pub runs_program: u16,
 }
 
 /// An address of the wildcard kind is all zeros, IPv4-mapped for an IPv4 socket.

@@ -26,8 +26,14 @@ pub struct Move {
     link: bool,
     /// The new name is in use.
     replaces: bool,
-    /// The record's cell being compared.
+    /// Twice the right being compared, plus 1 for the agent's own process.
     cell: u8,
+}
+
+#[inline(always)]
+fn ruling(table: BoundTable, state: State, right: u32, is_own: bool) -> Option<Ruling> {
+    let differs = is_own && table.field(state, record::FLAGS)? & record::PRIVATE != 0;
+    table.field(state, right + if differs { record::OWN } else { 0 }).map(Ruling::from_cell)
 }
 
 impl Move {
@@ -80,8 +86,9 @@ impl Move {
     #[inline(always)]
     fn gains_right(&self, from: State, to: State, layers: Layers) -> Option<bool> {
         let table = BoundTable::of(self.binding)?;
-        let old = Ruling::from_cell(table.field(from, self.cell.into())?);
-        let new = Ruling::from_cell(table.field(to, self.cell.into())?);
+        let (is_own, right) = (self.cell & 1 == 1, u32::from(self.cell >> 1));
+        let old = ruling(table, from, right, is_own)?;
+        let new = ruling(table, to, right, is_own)?;
         Some((old.deny & !new.deny | old.ask & !new.objectors()) & layers != 0)
     }
 
@@ -99,12 +106,12 @@ impl Move {
             let class = |state| table.field(state, record::MOVE_CLASS);
             return Some(class(from)? != class(to)?);
         }
-        repeat(Right::ALL.len() as u32, || {
+        repeat(2 * Right::ALL.len() as u32, || {
             let same = self.gains_right(from, to, layers) == Some(false);
             self.cell += u8::from(same);
             same
         });
-        Some(usize::from(self.cell) != Right::ALL.len())
+        Some(usize::from(self.cell) != 2 * Right::ALL.len())
     }
 }
 

@@ -19,6 +19,7 @@ impl Outcome {
     pub const EPERM: Self = Self(-1);
     pub const EACCES: Self = Self(-13);
     pub const EXDEV: Self = Self(-18);
+    pub const ECONNREFUSED: Self = Self(-111);
 
     #[inline(always)]
     pub fn and_then(self, next: impl FnOnce() -> Self) -> Self {
@@ -42,6 +43,8 @@ pub mod options {
     pub const ASK_LATER: u16 = 4;
     /// The file is being opened to be run, so a refusal is one of `exec`.
     pub const FOR_EXEC: u16 = 8;
+    /// The file is being opened to be read or written.
+    pub const OPEN: u16 = 16;
 }
 
 #[repr(C)]

@@ -120,6 +120,12 @@ impl ScopeRef {
         self.fixed().lineage[0]
     }
 
+    /// Whether `task` is in this scope or one below it.
+    #[inline(always)]
+    pub fn reaches(self, task: Task) -> bool {
+        Membership::of_task(task).guarded().is_some_and(|other| self.contains(other))
+    }
+
     /// Whether `other` is this scope or lies below it.
     #[inline(always)]
     pub fn contains(self, other: Self) -> bool {

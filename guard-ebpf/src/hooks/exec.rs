@@ -11,6 +11,7 @@ use crate::launch;
 use crate::locate::locate;
 use crate::maps::EXECS;
 use crate::maps::Exec;
+use crate::marks;
 use crate::request::{AccessRequest, Outcome, options, right};
 use crate::scope::ScopeRef;
 use crate::walk::walk;
@@ -48,7 +49,11 @@ hook! {
             let mut request = AccessRequest::new(scope, binding, Op::Exec, Reason::Internal).on_file(file, false);
             request.options = options::ASK_LATER;
             request.text = bprm.0;
-            (note_exec(request.consult(path_state, right(Right::Exec))) != 0).then(|| request.decide())
+            request.consult(path_state, right(Right::Exec));
+            if bprm.filename()? == bprm.interpreter()? {
+                marks::begin_exec(&mut request);
+            }
+            (note_exec(&mut request) != 0).then(|| request.decide())
         })
     }
 }
@@ -56,7 +61,11 @@ hook! {
 hook! {
     fn bprm_committed_creds(arguments) {
         in_scope(|scope| {
-            if command::judge(scope, Binprm(arguments.get(0))) {
+            launch::mark_service(scope);
+            // The command is the deed of the process that started it, as the exec was.
+            let goes_on = command::judge(scope, Binprm(arguments.get(0)));
+            marks::finish_exec();
+            if goes_on {
                 launch::await_mounts(scope);
             }
             Some(Outcome::ALLOW)

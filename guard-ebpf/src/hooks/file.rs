@@ -6,10 +6,12 @@ use guard_common::verdict::{Op, Right};
 
 use super::{guarded, hook};
 use crate::kernel::{
-    Dentry, File, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, global, offset, read,
+    Dentry, FMODE_READ, FMODE_WRITE, File, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, global,
+    offset, read,
 };
 use crate::locate::locate;
 use crate::moves::Move;
+use crate::own_files::{is_stream, write_to_proc};
 use crate::path_state::PathState;
 use crate::request::{AccessRequest, Outcome, options, right};
 use crate::scope::ScopeRef;
@@ -61,6 +63,9 @@ struct Access {
 global! {
     guard_object as fn object(access: &mut Access) -> i64, or Outcome::EACCES.0, {
         let Some(scope) = ScopeRef::at(access.slot) else { return Outcome::EACCES.0 };
+        if access.options & options::OPEN != 0 && is_stream(access.file, access.rights) {
+            return Outcome::ALLOW.0;
+        }
         let mut request = AccessRequest::new(scope, access.binding, Op::Read, Reason::Internal)
             .on_file(access.file, access.directory);
         request.options = access.options;
@@ -120,8 +125,6 @@ fn on_attributes(file: u64, attributes: u64) -> Outcome {
 
 hook! {
     fn file_open(arguments) {
-        const FMODE_READ: u32 = 1;
-        const FMODE_WRITE: u32 = 2;
         const FOR_EXEC: u32 = 0x20;
         const O_TRUNC: u32 = 0o1000;
         guarded(|scope| {
@@ -135,8 +138,13 @@ hook! {
             let writes = mode & FMODE_WRITE != 0 || flags & O_TRUNC != 0;
             let reads = mode & (FMODE_READ | FMODE_WRITE) != FMODE_WRITE;
             let rights = if writes { WRITE } else { 0 } | if reads { READ } else { 0 };
-            let options = if flags & FOR_EXEC != 0 { options::FOR_EXEC } else { 0 };
-            Some(require(scope, dentry, kind == S_IFDIR, rights, options))
+            let options = if flags & FOR_EXEC != 0 { options::FOR_EXEC } else { options::OPEN };
+            let outcome = require(scope, dentry, kind == S_IFDIR, rights, options);
+            Some(if writes && outcome == Outcome::ALLOW && dentry.load_is_in_proc() {
+                write_to_proc(scope, dentry)
+            } else {
+                outcome
+            })
         })
     }
 }
@@ -148,6 +156,10 @@ hook! {
             // Character device 0:0 is a whiteout, which anybody may make.
             if kind == S_IFBLK || (kind == S_IFCHR && arguments.get(3) as u32 != 0) {
                 return Some(refuse_device(scope, name).as_error(Outcome::EPERM));
+            }
+            // Nothing can be made there. `> /dev/stderr` gets here before the kernel finds the link.
+            if name.load_is_in_proc() {
+                return Some(Outcome::ALLOW);
             }
             // open(2) passes no type bits here on some kernels, and `file_open` follows.
             let opens = matches!(kind, 0 | S_IFREG);

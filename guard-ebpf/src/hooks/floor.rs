@@ -1,6 +1,7 @@
 //! What no policy can grant. The floor's paths and ports are in the table and its maps.
 
-use guard_common::maps::{PROBE_ERRNO, PROBE_IOCTL, SURVEY_IOCTL};
+use aya_ebpf::helpers::bpf_get_current_uid_gid;
+use guard_common::maps::{PROBE_ERRNO, PROBE_IOCTL, SURVEY_IOCTL, mark_request};
 use guard_common::report::Reason;
 
 use super::file::change;
@@ -12,7 +13,7 @@ use crate::kernel::{
 use crate::maps::{HELD, lookup};
 use crate::request::{AccessRequest, Outcome};
 use crate::scope::{Membership, ScopeRef};
-use crate::{launch, pids};
+use crate::{launch, marks, pids};
 
 #[inline(always)]
 fn forbid(reason: Reason, detail: u32) -> Outcome {
@@ -22,38 +23,63 @@ fn forbid(reason: Reason, detail: u32) -> Outcome {
     )
 }
 
+/// Answers a signal 0 that is one of root's requests about a mark.
 #[inline(always)]
-fn reaches(scope: ScopeRef, task: Task) -> bool {
-    Membership::of_task(task).guarded().is_some_and(|other| scope.contains(other))
+fn serve_mark_request(target: Task, info: u64) -> Option<Outcome> {
+    const SI_ERRNO: u64 = 4;
+    let request: u32 = read(info + SI_ERRNO)?;
+    let is_request = (mark_request::QUERY..=mark_request::STARTED).contains(&request)
+        && bpf_get_current_uid_gid() as u32 == 0
+        && matches!(Membership::current(), Membership::Unguarded);
+    (is_request && marks::serve(request, Membership::of_task(target).guarded()?, target)?)
+        .then_some(Outcome(-i64::from(PROBE_ERRNO)))
 }
 
 hook! {
     fn task_kill(arguments) {
-        guarded(|scope| {
-            let (target, number) = (Task(arguments.get(0)), arguments.get(2) as u32);
-            if target.pid()? == current_pid() || reaches(scope, target) {
+        /// 0, HUP, INT, KILL, TERM, CHLD, CONT, STOP, TSTP and WINCH. Most others dump core, and
+        /// USR1 has Node open its debugger.
+        const HARMLESS: u64 = 0b111 | 1 << 9 | 1 << 15 | 0b1111 << 17 | 1 << 28;
+        let (target, number) = (Task(arguments.get(0)), arguments.get(2) as u32);
+        let served = if number == 0 { serve_mark_request(target, arguments.get(1)) } else { None };
+        served.unwrap_or_else(|| guarded(|scope| {
+            if target.pid()? == current_pid() {
                 return Some(Outcome::ALLOW);
             }
+            let is_harmless = number < 32 && HARMLESS >> number & 1 == 1;
+            let reason = if !scope.reaches(target) {
+                Reason::Signal
+            } else if !is_harmless && marks::is_shielded(scope, target) {
+                Reason::Private
+            } else {
+                return Some(Outcome::ALLOW);
+            };
             // Signal 0 only asks whether a process exists, and EPERM answers that truly.
-            Some(AccessRequest::floor(scope, Reason::Signal, pids::of(target)).quiet_if(number == 0).refuse())
-        })
+            Some(AccessRequest::floor(scope, reason, pids::of(target)).quiet_if(number == 0).refuse())
+        }))
     }
 }
 
 hook! {
     fn ptrace_access_check(arguments) {
+        const ATTACH: u64 = 2;
         const NOAUDIT: u64 = 4;
         guarded(|scope| {
-            let target = Task(arguments.get(0));
+            let (target, mode) = (Task(arguments.get(0)), arguments.get(1));
             let pid = pids::of(target);
             // A held process must stay as it was shown, and a launching one has rights to steal.
             let sealed = lookup(&HELD, &pid).is_some() || launch::is_setting_up(target);
-            if !sealed && reaches(scope, target) {
+            let reason = if sealed || !scope.reaches(target) {
+                Reason::Trace
+            } else if marks::is_shielded(scope, target) {
+                Reason::Private
+            } else {
                 return Some(Outcome::ALLOW);
-            }
-            // `ps` gets here for every process, and the kernel then only leaves out some fields.
-            let quiet = arguments.get(1) & NOAUDIT != 0;
-            Some(AccessRequest::floor(scope, Reason::Trace, pid).quiet_if(quiet).refuse())
+            };
+            // `ps` and `ss` read fields and links of every process, and do without. To get at the
+            // environment, or at a file by way of a link, takes a path.
+            let is_probe = mode & ATTACH == 0 && !Task::current().is_in_lookup()?;
+            Some(AccessRequest::floor(scope, reason, pid).quiet_if(mode & NOAUDIT != 0 || is_probe).refuse())
         })
     }
 }

@@ -7,10 +7,11 @@ use crate::filesystem::mark_case_folding;
 use crate::kernel::{Dentry, Inode, SuperBlock, Task};
 use crate::maps::{CONTROL, EXECS, FILESYSTEMS, HELD, lookup, word};
 use crate::request::{AccessRequest, Outcome};
-use crate::{directories, launch, pids};
+use crate::{directories, launch, marks, pids};
 
 hook! {
     fn task_alloc(arguments) {
+        const CLONE_THREAD: u64 = 1 << 16;
         const CLONE_INTO_CGROUP: u64 = 1 << 33;
         let child = Task(arguments.get(0));
         if launch::pass_on(child) {
@@ -19,7 +20,11 @@ hook! {
             guarded(|scope| {
                 // An earlier task at this address must leave no exemption behind.
                 launch::forget(child);
+                marks::forget(child);
                 if arguments.get(1) & CLONE_INTO_CGROUP == 0 {
+                    if arguments.get(1) & CLONE_THREAD == 0 {
+                        marks::pass_on(scope, child);
+                    }
                     return Some(Outcome::ALLOW);
                 }
                 Some(AccessRequest::floor(scope, Reason::Cgroup, 0).refuse())
@@ -31,6 +36,7 @@ hook! {
 #[inline(always)]
 fn forget(task: Task) -> Option<()> {
     launch::forget(task);
+    marks::forget(task);
     let _ = EXECS.remove(task.0);
     let id = pids::take_at_exit(task)?;
     if lookup(&HELD, &id).is_some_and(|hold| hold.task == task.0) {

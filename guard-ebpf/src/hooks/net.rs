@@ -63,13 +63,14 @@ hook! {
         const ICMP: u16 = 1;
         const ICMPV6: u16 = 58;
         const NETLINK_ROUTE: u16 = 0;
+        const NETLINK_SOCK_DIAG: u16 = 4;
         const NETLINK_AUDIT: u16 = 9;
         guarded(|scope| {
             let (family, kind) = (arguments.get(0) as u16, arguments.get(1) as u16);
             let (protocol, by_kernel) = (arguments.get(2) as u16, arguments.get(3) as u32 != 0);
             let judged = match (family, kind) {
                 (AF_UNIX, _) => true,
-                (AF_NETLINK, _) => protocol == NETLINK_ROUTE,
+                (AF_NETLINK, _) => matches!(protocol, NETLINK_ROUTE | NETLINK_SOCK_DIAG),
                 (AF_INET | AF_INET6, SOCK_STREAM) => matches!(protocol, 0 | IPPROTO_TCP | IPPROTO_MPTCP),
                 (AF_INET | AF_INET6, SOCK_DGRAM) => matches!(protocol, 0 | IPPROTO_UDP | ICMP | ICMPV6),
                 _ => false,

@@ -2,7 +2,7 @@
 
 use guard_common::offsets::ABSENT;
 
-use super::{UserNamespace, follow, load, load_pointer, offset, peek, peek_pointer, read};
+use super::{Task, UserNamespace, follow, load, load_pointer, offset, peek, peek_pointer, read};
 
 pub const S_IFMT: u16 = 0o170_000;
 pub const S_IFIFO: u16 = 0o010_000;
@@ -10,6 +10,10 @@ pub const S_IFCHR: u16 = 0o020_000;
 pub const S_IFDIR: u16 = 0o040_000;
 pub const S_IFBLK: u16 = 0o060_000;
 pub const S_IFREG: u16 = 0o100_000;
+
+pub const FMODE_READ: u32 = 1;
+pub const FMODE_WRITE: u32 = 2;
+pub const PROC_MAGIC: u32 = 0x9fa0;
 
 #[derive(Clone, Copy)]
 pub struct File(pub u64);
@@ -35,6 +39,11 @@ impl File {
     pub fn load_kind(self) -> Option<u16> {
         let inode = load_pointer(self.0 + offset!(file_inode))?;
         Some(load::<u16>(inode + offset!(inode_mode)) & S_IFMT)
+    }
+
+    #[inline(always)]
+    pub fn mode(self) -> Option<u32> {
+        read(self.0 + offset!(file_mode))
     }
 
     #[inline(always)]
@@ -69,6 +78,13 @@ impl Dentry {
     #[inline(always)]
     pub fn load_is_directory(self) -> bool {
         self.load_inode().is_some_and(Inode::load_is_directory)
+    }
+
+    #[inline(always)]
+    pub fn load_is_in_proc(self) -> bool {
+        load_pointer(self.0 + offset!(dentry_super_block)).is_some_and(|filesystem| {
+            load::<u64>(filesystem + offset!(sb_magic)) as u32 == PROC_MAGIC
+        })
     }
 
     /// The name's first byte. Names under 32 bytes always lie in the dentry itself.
@@ -121,6 +137,13 @@ impl Inode {
     #[inline(always)]
     pub fn owner(self) -> Option<u32> {
         read(self.0 + offset!(inode_uid))
+    }
+
+    /// For an inode of /proc: the live task that it is about, if any.
+    #[inline(always)]
+    pub fn process(self) -> Option<Task> {
+        let pid = follow(self.0 - offset!(proc_inode_inode) + offset!(proc_inode_pid))?;
+        Some(Task(follow(pid + offset!(pid_tasks))? - offset!(task_pid_links)))
     }
 
     /// Whether somebody holds its lock for writing. A real-time kernel's locks can't tell.

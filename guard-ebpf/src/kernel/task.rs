@@ -68,10 +68,22 @@ impl Task {
         read(self.0 + offset!(task_tgid))
     }
 
+    /// The main task of its process.
+    #[inline(always)]
+    pub fn leader(self) -> Option<Self> {
+        follow(self.0 + offset!(task_leader)).map(Self)
+    }
+
+    /// Whether it is on its way along a path, as in open(2) or stat(2).
+    #[inline(always)]
+    pub fn is_in_lookup(self) -> Option<bool> {
+        Some(read::<u64>(self.0 + offset!(task_lookup))? != 0)
+    }
+
     /// The address of the process's `struct pid`, and how deep its PID namespace is nested.
     #[inline(always)]
     fn pids(self) -> Option<(u64, u32)> {
-        let pid = follow(follow(self.0 + offset!(task_leader))? + offset!(task_pids))?;
+        let pid = follow(self.leader()?.0 + offset!(task_pids))?;
         Some((pid, read(pid + offset!(pid_level))?))
     }
 
@@ -151,10 +163,16 @@ impl Task {
         File(follow(follow(self.0 + offset!(task_mm))? + offset!(mm_exe))?).dentry()
     }
 
+    /// One of its first descriptors, for which every table has room. A closed one is `File(0)`.
+    #[inline(always)]
+    pub fn descriptor(self, number: u64) -> Option<File> {
+        let table = follow(follow(self.0 + offset!(task_files))? + offset!(files_table))?;
+        read(follow(table + offset!(fdtable_files))? + 8 * number).map(File)
+    }
+
     #[inline(always)]
     pub fn reads_from_pipe(self) -> Option<bool> {
-        let table = follow(follow(self.0 + offset!(task_files))? + offset!(files_table))?;
-        let input = read::<u64>(follow(table + offset!(fdtable_files))?)?;
+        let File(input) = self.descriptor(0)?;
         if input == 0 {
             return Some(false);
         }

@@ -6,9 +6,11 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, ensure};
 
 use super::choice::{Choice, discover, new_agent};
+use super::launch::Launch;
 use super::options::{as_default_workspace, is_root, named_user};
 use guard_controller::daemon::transient::connect_or_start;
 use guard_protocol::requests::Request;
+use guard_sys::process::cgroup_of;
 use guard_sys::users::User;
 
 #[derive(Debug, clap::Args)]
@@ -86,8 +88,13 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     };
     let workspace = args.workspace.or_else(|| as_default_workspace(target.directory?, &user.home));
     let recipe = Choice { policy: Some(args.policy), with: Vec::new() }.recipe("")?;
-    let mut agent =
-        new_agent(args.agent, recipe, Some(&user), discover(&user.home, workspace.as_deref())?)?;
+    let context = discover(&user.home, workspace.as_deref())?;
+    // A unit that attaches itself gives this its environment. Any other caller's isn't the agent's.
+    let own = guard_sys::cgroup::root().and_then(|root| cgroup_of(std::process::id(), &root).ok());
+    let is_inside = own.is_some_and(|own| own.starts_with(&target.cgroup));
+    let launch = if is_inside { Launch::of_caller() } else { Launch::default() };
+    let discovery = launch.discover(Some(&user), &context)?;
+    let mut agent = new_agent(args.agent, recipe, Some(&user), context, Some(discovery))?;
     agent.audit = args.audit;
     let (mut client, _controller) = connect_or_start()?;
     let notices: Vec<String> = client.call(&Request::Attach { agent, cgroup: target.cgroup })?;

@@ -134,12 +134,7 @@ pub(super) fn cite(rule: Option<&RuleRef>) -> String {
 }
 
 pub(super) fn print_warnings(spec: &str, warnings: &[Warning]) {
-    for Warning { message, rule } in warnings {
-        let place = rule.as_ref().map_or(spec.into(), |rule| {
-            format!("{}:{}: \"{}\"", rule.file, rule.line, rule.pattern)
-        });
-        eprintln!("warning: {}", printable(&format!("{place}: {message}")));
-    }
+    warnings.iter().for_each(|warning| eprintln!("warning: {}", warning.describe(spec)));
 }
 
 impl Report {
@@ -188,6 +183,7 @@ impl Report {
             value["resolved"] = json!({
                 "rules": Vec::from_iter(policy.rules()),
                 "default": Value::from_iter(defaults),
+                "env": policy.env().to_json(),
                 "subagents": Value::from_iter(policy.subagents().map(|(kind, p)| (kind, p.name()))),
             });
         }

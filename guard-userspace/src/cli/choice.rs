@@ -3,14 +3,17 @@
 //! Files are read here, with the caller's own rights. The controller opens no path that a client names.
 
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use guard_policy::personal::Files;
 use guard_policy::text::warn;
-use guard_policy::{self as policy, Addition, Context, Parsed, absolute_spec, within};
+use guard_policy::{self as policy, Addition, Context, Discovery, Parsed, absolute_spec, within};
+use guard_protocol::Client;
 use guard_protocol::config::Config;
-use guard_protocol::requests::{Listener, NewAgent, PolicyChoice, Recipe, check_id};
+use guard_protocol::requests::{AgentRequest, Listening, NewAgent, PolicyChoice, Recipe, check_id};
 use guard_sys::users::{User, become_user};
 
+use super::launch::Launch;
 use super::options::is_root;
 
 /// The options by which `run` and `explain` choose a policy.
@@ -38,12 +41,12 @@ impl Choice {
 }
 
 /// The daemon's settings. Inside a guard they may be unreadable.
-fn settings() -> Config {
+pub fn settings() -> Config {
     Config::load(None).unwrap_or_default()
 }
 
 /// Runs `work` under a deadline, and as `user` if the agent is to be another than the caller.
-fn as_agent<T: Send + 'static>(
+pub fn as_agent<T: Send + 'static>(
     user: Option<&User>,
     settings: &Config,
     work: impl FnOnce() -> anyhow::Result<T> + Send + 'static,
@@ -80,7 +83,8 @@ fn additions(
 
 /// The whole policy that `run` would have for the caller.
 pub fn load(recipe: &Recipe, context: &Context, settings: &Config) -> anyhow::Result<Parsed> {
-    let (additions, _) = additions(recipe, None, context, settings)?;
+    let (mut additions, _) = additions(recipe, None, context, settings)?;
+    additions.push(Launch::of_caller().discover(None, context)?.into());
     Ok(policy::load(&recipe.policy, &settings.policy_dir)?
         .with(&additions, &settings.policy_dir)?)
 }
@@ -102,11 +106,15 @@ fn choose(
     ))
 }
 
-pub fn for_subagent(
-    spec: &str,
-    context: impl FnOnce() -> anyhow::Result<Context>,
-) -> anyhow::Result<PolicyChoice> {
-    choose(spec, &[], None, context)
+/// A file's variables are the caller's own, and the rest is what the agent's launch found.
+pub fn for_subagent(spec: &str, client: &mut Client) -> anyhow::Result<PolicyChoice> {
+    let mut additions = Vec::new();
+    if !policy::is_name(spec) {
+        let mut discovery = Discovery::of_env(std::env::vars_os());
+        discovery.found = client.call(&AgentRequest::Found)?;
+        additions.push(Arc::new(discovery).into());
+    }
+    choose(spec, &additions, None, || client.call(&AgentRequest::Context))
 }
 
 /// The context of a new agent.
@@ -124,9 +132,11 @@ pub fn new_agent(
     mut recipe: Recipe,
     user: Option<&User>,
     context: Context,
+    discovery: Option<Arc<Discovery>>,
 ) -> anyhow::Result<NewAgent> {
     check_id(&id)?;
-    let (additions, protected) = additions(&recipe, user, &context, &settings())?;
+    let (mut additions, protected) = additions(&recipe, user, &context, &settings())?;
+    additions.extend(discovery.map(Addition::from));
     let policy = choose(&recipe.policy, &additions, user, || Ok(context.clone()))?;
     // Real paths for `reload`, since the agent may be able to change a symlink on the way.
     let real = |spec: &String| {
@@ -145,7 +155,8 @@ pub fn new_agent(
         additions,
         recipe,
         protected,
-        listener: Listener::Absent,
+        listening: Listening::default(),
+        may_restart: false,
         file,
         context,
         user: user.map(|user| user.uid),

@@ -18,7 +18,7 @@ use guard_controller::kernel::Survey;
 use guard_policy::personal::{DIRECTORY, PROJECT_FILE};
 use guard_policy::text::printable;
 use guard_policy::{
-    self as policy, Context, Explanation, Filesystem, Key, LayerDecision, Stack, Target,
+    self as policy, Context, Explanation, Filesystem, Key, LayerDecision, Process, Stack, Target,
 };
 
 #[derive(Debug, clap::Args)]
@@ -34,6 +34,9 @@ pub struct Args {
     /// Ask those of its subagent with this id; join the ids of nested ones with /
     #[arg(long, value_name = "ID", requires = "agent")]
     subagent: Option<String>,
+    /// Ask for the agent's own process, or for what it starts [default: agent; in a subagent, child]
+    #[arg(long, value_name = "KIND", value_parser = Process::ALL.map(Process::name))]
+    process: Option<String>,
     /// Print one line of JSON for each target
     #[arg(long)]
     json: bool,
@@ -65,14 +68,25 @@ pub fn run(args: Args) -> Result<ExitCode> {
         }
         targets => targets.to_vec(),
     };
-    let question = Question { stack: &stack, filesystems: &filesystems, key: args.op };
+    let is_child =
+        args.subagent.is_some() || args.process.as_deref() == Some(Process::Child.name());
+    let children = stack.for_children();
+    let stack = if is_child { &children } else { &stack };
+    let question = |stack| Question { stack, filesystems: &filesystems, key: args.op };
     let mut status = ExitCode::SUCCESS;
     for target in targets {
-        let answer = question.ask(&target)?;
+        let (answer, child) = (question(stack).ask(&target)?, question(&children).ask(&target)?);
+        let child = Some(child).filter(|it| it.explanation.verdict != answer.explanation.verdict);
         let report = if args.json {
-            format!("{}\n", answer.to_json(&stack))
+            let mut json = answer.to_json(stack);
+            json["process"] = if is_child { Process::Child } else { Process::Agent }.name().into();
+            child.into_iter().for_each(|child| json["child"] = child.to_json(&children));
+            format!("{json}\n")
         } else {
-            answer.to_text(&stack)
+            let child = child
+                .filter(|_| args.process.is_none())
+                .map(|it| format!("for the agent's children: {}", it.to_text(&children)));
+            answer.to_text(stack) + &child.unwrap_or_default()
         };
         io::stdout().write_all(report.as_bytes())?;
         if answer.explanation.verdict != Verdict::Allow {
@@ -92,20 +106,26 @@ struct Answer {
     key: Key,
     /// As an event would give it.
     target: String,
+    /// The file, peer or program, as rules match it.
+    subject: Target,
     explanation: Explanation,
 }
 
 impl Question<'_> {
     fn ask(&self, text: &str) -> Result<Answer> {
         let (key, op) = (self.key, self.key.op());
-        let (target, explanation) = match Target::parse(op, text)? {
+        let (target, explanation, subject) = match Target::parse(op, text)? {
             Target::Path { names, directory } => {
                 let path = self.real(&names[0])?;
                 let directory =
                     directory || path.symlink_metadata().is_ok_and(|found| found.is_dir());
                 let shown = if directory { path.join("") } else { path.clone() };
                 let target = Target::Path { names: self.names(&path), directory };
-                (shown.display().to_string(), self.stack.explain_on(self.filesystems, op, &target))
+                (
+                    shown.display().to_string(),
+                    self.stack.explain_on(self.filesystems, op, &target),
+                    target,
+                )
             }
             Target::Socket { names } => {
                 let path = self.real(&names[0])?;
@@ -113,6 +133,7 @@ impl Question<'_> {
                 (
                     format!("unix:{}", path.display()),
                     self.stack.explain_on(self.filesystems, op, &target),
+                    target,
                 )
             }
             Target::Command { mut names, args, piped } => {
@@ -128,11 +149,15 @@ impl Question<'_> {
                     .map(|arg| expand_home(as_path(arg)).into_os_string().into_encoded_bytes());
                 let command = Target::Command { names, args: args.collect(), piped };
                 let program = Target::Path { names: self.names(&path), directory: false };
-                (text.to_owned(), self.stack.explain_run_on(self.filesystems, &program, &command))
+                (
+                    text.to_owned(),
+                    self.stack.explain_run_on(self.filesystems, &program, &command),
+                    program,
+                )
             }
-            target => (text.to_owned(), self.stack.explain(op, &target)),
+            target => (text.to_owned(), self.stack.explain(op, &target), target),
         };
-        Ok(Answer { key, target, explanation })
+        Ok(Answer { key, target, subject, explanation })
     }
 
     /// The file that the kernel would judge. Deleting a symlink doesn't follow it.
@@ -192,6 +217,14 @@ impl Answer {
         layers
     }
 
+    fn origin<'a>(
+        &self,
+        policy: &'a policy::Resolved,
+        decision: &policy::Decision,
+    ) -> Option<&'a str> {
+        policy.origin(decision.rule.as_ref()?, &self.subject)
+    }
+
     fn to_text(&self, stack: &Stack) -> String {
         let Explanation { verdict, floor, .. } = self.explanation;
         let mut lines = vec![format!("{} {} {}", verdict.name(), self.key.name(), self.target)];
@@ -201,7 +234,10 @@ impl Answer {
                 (None, Some(verdict)) => {
                     format!("no rule matches, and the default is {}", verdict.name())
                 }
-                (rule, _) => cite(rule.as_ref()),
+                (rule, _) => match self.origin(policy, decision) {
+                    Some(origin) => format!("{} ({origin})", cite(rule.as_ref())),
+                    None => cite(rule.as_ref()),
+                },
             };
             let mode = if stack.enforcing >> bit & 1 == 0 { " (audit mode)" } else { "" };
             lines.push(format!("  {} policy {}{mode}: {cause}", role(*bit), policy.name()));
@@ -232,6 +268,7 @@ impl Answer {
                 "mode": if stack.enforcing >> layer.bit & 1 == 0 { "audit" } else { "enforce" },
                 "verdict": layer.decision.verdict.map(Verdict::name),
                 "rule": layer.decision.rule,
+                "origin": self.origin(policy, &layer.decision),
             })
         };
         json!({

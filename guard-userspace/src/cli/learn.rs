@@ -6,6 +6,7 @@ use std::process::ExitCode;
 
 use anyhow::{Result, bail};
 
+use super::launch::Launch;
 use super::machine::settings;
 use guard_policy::learn::{History, propose};
 use guard_policy::text::printable;
@@ -39,10 +40,18 @@ pub fn run(args: Args) -> Result<ExitCode> {
     } else {
         Path::new(&spec).canonicalize()?.display().to_string()
     };
-    let proposal = propose(&base, &spec, &history, &Context::of_caller(None)?)?;
+    // What a launch derives needs no rule, and the next is likely to be from here.
+    let context = Context::of_caller(None)?;
+    let base = base.for_launch(&*Launch::of_caller().discover(None, &context)?);
+    let proposal = propose(&base, &spec, &history, &context)?;
     io::stdout().write_all(proposal.text.as_bytes())?;
     for (key, target, reason) in &proposal.withheld {
         eprintln!("left out: {} {} ({reason})", key.name(), printable(target));
+    }
+    if proposal.text.contains("\n# [except]\n") {
+        eprintln!(
+            "the end of the policy has, as a comment, the [except] that would lift those rules"
+        );
     }
     if history.beyond_policy > 0 {
         eprintln!("left out: {} events that no policy can allow", history.beyond_policy);

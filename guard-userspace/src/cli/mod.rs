@@ -14,6 +14,7 @@ mod explain;
 mod generate;
 mod hook;
 mod import;
+mod launch;
 mod learn;
 mod machine;
 mod operate;
@@ -118,6 +119,23 @@ struct Run {
     args: run::Args,
 }
 
+/// In `explain command python3 -c x`, an option that isn't ours is the command's.
+fn parse() -> Cli {
+    let mut words = Vec::from_iter(std::env::args_os());
+    Cli::try_parse_from(&words).unwrap_or_else(|error| {
+        let is_explain = words.get(1).is_some_and(|it| it == "explain");
+        let Some(at) = words
+            .iter()
+            .position(|it| it == "command")
+            .filter(|_| is_explain && error.use_stderr())
+        else {
+            error.exit()
+        };
+        words.insert(at + 1, "--".into());
+        Cli::parse_from(words)
+    })
+}
+
 pub fn main() -> ExitCode {
     let words = || std::env::args_os().skip(1);
     let fail = |error: anyhow::Error, status| {
@@ -140,7 +158,7 @@ pub fn main() -> ExitCode {
             }
         }
     } else {
-        (Cli::parse().command, ExitCode::FAILURE)
+        (parse().command, ExitCode::FAILURE)
     };
     command.run().unwrap_or_else(|error| fail(error, failure))
 }

@@ -4,7 +4,7 @@ use std::process::ExitCode;
 
 use anyhow::Context;
 use guard_policy::text::warn;
-use guard_policy::{preset_names, preset_text};
+use guard_policy::{preset_names, preset_text, tools};
 
 use super::machine::settings;
 use super::options::print;
@@ -21,7 +21,7 @@ enum Command {
     List,
     /// Print a preset, whose lines are those that denials cite
     Show {
-        /// With or without .toml
+        /// With or without .toml; or `tools`, for what the presets know about each tool
         name: String,
     },
 }
@@ -38,7 +38,8 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             let name = name.trim_end_matches(".toml");
             let missing =
                 || format!("no preset is called `{name}`; `agent-guard preset list` names them");
-            print(preset_text(name).with_context(missing)?.trim_end())?;
+            let text = preset_text(name).or((name == "tools").then_some(tools::TEXT));
+            print(text.with_context(missing)?.trim_end())?;
             let file = settings().policy_dir.join(format!("{name}.toml"));
             if file.exists() {
                 warn(&format!(

@@ -18,10 +18,10 @@ pub fn run() -> anyhow::Result<ExitCode> {
 
 /// Reads an agent's files as `run` did.
 fn read(
-    Launched { serial, id, uid, context, recipe }: Launched,
+    Launched { serial, id, uid, context, recipe, discovery }: Launched,
 ) -> anyhow::Result<(u32, NewAgent)> {
     let user = is_root().then(|| User::with_uid(uid)).transpose()?;
-    let agent = new_agent(id.clone(), recipe, user.as_ref(), context);
+    let agent = new_agent(id.clone(), recipe, user.as_ref(), context, discovery);
     Ok((serial, agent.with_context(|| format!("the policy of {id}"))?))
 }
 

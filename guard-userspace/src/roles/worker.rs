@@ -68,7 +68,10 @@ impl Resolver {
         let Some(parsed) = self.policies.get(job.number) else { bail!("the job names no policy") };
         let extended =
             job.additions.map(|(additions, directory)| parsed.with(&additions, &directory));
-        let extended = extended.transpose()?;
+        let mut extended = extended.transpose()?;
+        if job.ceiling.is_some() {
+            extended = extended.map(Parsed::into_ceiling);
+        }
         let (parsed, mut context) = (extended.as_ref().unwrap_or(parsed), job.context);
         if let Some(AsCeiling { home, verify }) = job.ceiling {
             let found = Context::discover(&home, context.workspace.as_deref().filter(|_| verify))?;

@@ -247,3 +247,56 @@ fn codex_gets_what_its_sandbox_would_give() {
     home.write("bad.toml", "model = 'x'\nsandbox_mode = 'readonly'");
     assert!(home.guard("import codex bad.toml").unwrap_err().contains("bad.toml: line 2"));
 }
+
+#[test]
+fn codexs_own_limits_are_neither_widened_nor_fatal() {
+    let home = Home::new();
+    let codex = |config: &str| import(&home, "codex", ".codex/config.toml", config);
+    let open = "sandbox_mode = 'workspace-write'\nsandbox_workspace_write = {network_access = true, new_key = 1}\nfuture = 1\n";
+    let policy = codex(&format!(
+        "{open}features.network_proxy.domains = {{'a.test' = 'allow', '**.b.test' = 'allow', '*' = 'deny'}}"
+    ));
+    home.expect(&policy, "allow connect a.test:443\nallow connect b.test:443\nallow connect x.b.test:443\ndeny connect c.test:443");
+    assert_listed(
+        &policy,
+        &["features.network_proxy", "sandbox_workspace_write.new_key", "future"],
+    );
+    home.expect(&codex(&format!("{open}features.network_proxy = true")), "deny connect a.test:443");
+    home.expect(
+        &codex(&format!("{open}features.network_proxy.enabled = false")),
+        "allow connect a.test:443",
+    );
+
+    let policy = codex(
+        "default_permissions = 'p'\npermissions.p.filesystem = {':root' = 'deny', ':minimal' = 'read'}",
+    );
+    home.expect(&policy, "allow exec /usr/bin/sh\ndeny read work/a\ndeny read notes");
+    assert!(policy.contains("\"registries\""));
+}
+
+#[test]
+fn what_an_import_changes_or_lacks_is_noted() {
+    let home = Home::new();
+    let settings = r#"{"permissions": {"deny": ["Bash(git push :* )", "Bash(rm -rf *)", "Read(**/*token*)", "Bash(git –f *)"]},
+        "env": {"HTTPS_PROXY": "http://me:hunter2@proxy.test:3128", "A": "b"}, "model": "m", "disableAllHooks": true}"#;
+    let policy = import(&home, "claude", "work/.claude/settings.json", settings);
+    home.expect(&policy, "deny command git push origin\ndeny connect proxy.test:3128");
+    assert_listed(
+        &policy,
+        &[
+            "deny Bash(rm -rf *)",
+            "deny Read(**/*token*)",
+            "deny Bash(git –f *)",
+            "env.HTTPS_PROXY",
+            "disableAllHooks",
+        ],
+    );
+    assert!(!policy.contains("hunter2") && !policy.contains("# - model"));
+
+    let policy = openclaw(
+        &home,
+        "{agents: {defaults: {model: {primary: 'openai/a', fallbacks: ['mistral/b']}}}, browser: {}}",
+    );
+    assert_listed(&policy, &["model mistral/b", "browser"]);
+    assert!(!policy.contains("openai/a"));
+}

@@ -8,8 +8,7 @@ use std::fs::{self, File};
 use std::io::Read;
 use std::path::Path;
 
-/// The values of the `program` label.
-const PROGRAMS: [&str; 3] = ["claude", "codex", "openclaw"];
+use guard_policy::tools::Tool;
 
 /// Task names of the runtimes that the npm packages start under. Node 24 renames its main thread.
 const RUNTIMES: [&str; 5] = ["node", "nodejs", "bun", "MainThread", "node-MainThread"];
@@ -45,7 +44,7 @@ fn count(proc: &Path, is_guarded: impl Fn(u32) -> bool) -> Vec<(&'static str, u6
     let launches = |program| {
         unguarded.values().filter(is_launch).filter(|agent| agent.program == program).count() as u64
     };
-    PROGRAMS.into_iter().map(|program| (program, launches(program))).collect()
+    Tool::harnesses().map(|it| (it.name, launches(it.name))).collect()
 }
 
 /// The agent that the process at `dir` is, if it is one and still alive.
@@ -62,15 +61,10 @@ fn identify(dir: &Path) -> Option<Agent> {
 
 fn by_name(name: &str) -> Option<&'static str> {
     let stem = [".exe", ".js", ".mjs"].iter().find_map(|end| name.strip_suffix(end));
-    match stem.unwrap_or(name) {
-        // A process title such as `openclaw-gateway`.
-        title if title.starts_with("openclaw-") => Some("openclaw"),
-        // A release binary such as `codex-x86_64-unknown-linux-musl`.
-        binary if binary.starts_with("codex-x86_64") || binary.starts_with("codex-aarch64") => {
-            Some("codex")
-        }
-        name => PROGRAMS.into_iter().find(|program| *program == name),
-    }
+    let name = stem.unwrap_or(name);
+    // A title such as `openclaw-gateway`, or a release such as `codex-x86_64-unknown-linux-musl`.
+    let is_called = |it: &&Tool| it.name == name || it.titles.iter().any(|it| name.starts_with(it));
+    Tool::harnesses().find(is_called).map(|it| it.name)
 }
 
 fn by_script(dir: &Path) -> Option<&'static str> {
@@ -82,13 +76,8 @@ fn by_script(dir: &Path) -> Option<&'static str> {
         return Some(program);
     }
     let script = words.find(|word| !word.starts_with('-'))?;
-    if script.ends_with("/@anthropic-ai/claude-code/cli.js") {
-        Some("claude")
-    } else if script.ends_with("/openclaw/dist/index.js") {
-        Some("openclaw")
-    } else {
-        by_name(script.rsplit('/').next()?)
-    }
+    let known = Tool::harnesses().find(|it| it.scripts.iter().any(|end| script.ends_with(end)));
+    known.map(|it| it.name).or_else(|| by_name(script.rsplit('/').next()?))
 }
 
 #[cfg(test)]
@@ -96,7 +85,7 @@ mod tests {
     use super::*;
 
     /// Counts over processes given as (start of `stat`, command line), with pids from 1000 guarded.
-    fn counts(processes: &[(&str, &str)]) -> Vec<u64> {
+    fn counts(processes: &[(&str, &str)]) -> Vec<String> {
         let proc = tempfile::tempdir().unwrap();
         fs::create_dir(proc.path().join("sys")).unwrap();
         for (stat, command) in processes {
@@ -106,8 +95,9 @@ mod tests {
             fs::write(dir.join("cmdline"), command.replace(' ', "\0")).unwrap();
         }
         let counts = count(proc.path(), |pid| pid >= 1000);
-        assert!(counts.iter().map(|(program, _)| *program).eq(PROGRAMS));
-        counts.into_iter().map(|(_, count)| count).collect()
+        assert_eq!(counts.len(), Tool::harnesses().count());
+        let running = counts.into_iter().filter(|(_, count)| *count > 0);
+        running.map(|(program, count)| format!("{count} {program}")).collect()
     }
 
     #[test]
@@ -119,15 +109,21 @@ mod tests {
             ("13 (openclaw-gatewa) S 1", "openclaw-gateway"),
             ("14 (MainThread) S 1", "node /n/openclaw/dist/index.js gateway"),
             ("15 (MainThread) S 1", "openclaw"),
+            ("16 (node) S 1", "node /n/@github/copilot/npm-loader.js"),
+            ("17 (node) S 1", "node /usr/bin/gemini"),
+            ("18 (opencode.exe) S 1", "opencode"),
+            ("19 (pi) S 1", "pi"),
         ];
-        assert_eq!(counts(&processes), [2, 1, 3]);
+        let all =
+            ["2 claude", "1 codex", "1 copilot", "1 gemini", "3 openclaw", "1 opencode", "1 pi"];
+        assert_eq!(counts(&processes), all);
     }
 
     #[test]
     fn a_launcher_and_its_child_are_one_agent() {
         let processes =
             [("10 (node) S 1", "node /usr/bin/codex"), ("11 (codex) S 10", "/n/vendor/codex")];
-        assert_eq!(counts(&processes), [0, 1, 0]);
+        assert_eq!(counts(&processes), ["1 codex"]);
     }
 
     #[test]
@@ -141,6 +137,6 @@ mod tests {
             ("14 (claude) S 1) S 1", "a name made to look like the fields after it"),
             ("15 (codex", "cut short"),
         ];
-        assert_eq!(counts(&processes), [0, 0, 0]);
+        assert_eq!(counts(&processes), [""; 0]);
     }
 }

@@ -1,7 +1,9 @@
-//! What agent-guard knows about OpenClaw, Claude Code and Codex: their settings and their hooks.
+//! What agent-guard knows about agents and their tools: their settings and their hooks.
 #![forbid(unsafe_code)]
 
+pub mod discover;
 mod document;
+pub mod git_config;
 pub mod hook;
 pub mod import;
 pub mod openclaw;

@@ -1,4 +1,5 @@
-//! What a person adds to the policy that they chose: `run --with`, their own file, a project's.
+//! What a person adds to the policy that they chose: `run --with`, their own file, a project's,
+//! and the launch itself.
 
 use std::path::{self, Path};
 use std::sync::Arc;
@@ -7,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
 use super::allowance::Allowance;
+use super::discovery::Discovery;
 use super::document::Unit;
 use super::error::Error;
 use super::limits::MAX_FILES;
@@ -26,8 +28,10 @@ pub(super) enum Kind {
         spec: String,
         files: Vec<SavedFile>,
     },
-    /// Only the file's own `[deny]`.
+    /// Only the file's own `[deny]` and `env.drop`.
     Denies(SavedFile),
+    /// No rules, but the values of their variables.
+    Launch(Arc<Discovery>),
 }
 
 impl Addition {
@@ -48,7 +52,23 @@ impl Addition {
         match &self.0 {
             Kind::Whole { files, .. } => files,
             Kind::Denies(file) => std::slice::from_ref(file),
+            Kind::Launch(_) => &[],
         }
+    }
+
+    /// Whether writing it down takes no time to speak of.
+    pub fn is_small(&self) -> bool {
+        self.discovery().is_some_and(|it| it.env.len() + it.found.len() < 256)
+    }
+
+    pub fn discovery(&self) -> Option<&Arc<Discovery>> {
+        if let Kind::Launch(discovery) = &self.0 { Some(discovery) } else { None }
+    }
+}
+
+impl From<Arc<Discovery>> for Addition {
+    fn from(discovery: Arc<Discovery>) -> Self {
+        Self(Kind::Launch(discovery))
     }
 }
 
@@ -69,6 +89,7 @@ impl Parsed {
         for Addition(kind) in additions {
             match kind {
                 Kind::Whole { spec, files } => whole.extend(load_saved(spec, files, policy_dir)?),
+                Kind::Launch(_) => {}
                 Kind::Denies(file) => {
                     let unit = parse_unit(file.source(), &mut Allowance::default())?;
                     let document = unit.document.into_denies();
@@ -86,7 +107,10 @@ impl Parsed {
         }
         whole.files.sort();
         whole.files.dedup();
-        Ok(whole)
+        Ok(match additions.iter().find_map(Addition::discovery) {
+            Some(discovery) => whole.for_launch(discovery),
+            None => whole,
+        })
     }
 
     fn add_to_hash(&mut self, parts: &[&str]) {

@@ -140,7 +140,8 @@ pub(super) const WAYS_OUT: &[WayOut] = &[
 pub struct Boundary(Vec<(Key, Matcher, &'static str)>);
 
 impl Boundary {
-    pub fn of(policy: &Resolved, context: &Context) -> Self {
+    /// Those that every policy has.
+    pub(super) fn of_context(context: &Context) -> Self {
         let mut ways = Vec::new();
         for WayOut { key, patterns, why, .. } in WAYS_OUT {
             // A pattern fails only where it needs a workspace and there is none.
@@ -148,15 +149,24 @@ impl Boundary {
                 patterns.iter().flat_map(|it| Matcher::parse(*key, it, Variables::Of(context)));
             ways.extend(matchers.flatten().map(|matcher| (*key, matcher, *why)));
         }
+        Self(ways)
+    }
+
+    pub fn of(policy: &Resolved, context: &Context) -> Self {
+        let Self(mut ways) = Self::of_context(context);
         // Presets deny nothing lightly, and their rules know where the person's symlinks lead. Only a
         // project's `.env` is something that a person may well hand over.
         let presets = policy
             .lists
             .iter()
+            .chain(&policy.aside)
             .filter(|it| it.tier == Tier::Deny && preset_of_label(&it.file).is_some());
         for list in presets {
             let why = match list.key {
                 Key::Read => "it holds credentials",
+                Key::Connect => {
+                    "what the agent runs could send your files there, under a key of its own"
+                }
                 Key::Command => "it can destroy your files or this machine",
                 _ => "it is run or trusted later, outside the guard",
             };
@@ -177,9 +187,13 @@ impl Boundary {
 
     /// What an agent would gain by `lift`, if that is a way out.
     pub fn given_away_by(&self, lift: &Lift) -> Option<&'static str> {
-        let bearing = sources(Tier::Deny, lift.key());
+        lift.any.iter().find_map(|matcher| self.met_by(lift.key(), matcher))
+    }
+
+    pub(super) fn met_by(&self, key: Key, matcher: &Matcher) -> Option<&'static str> {
+        let bearing = sources(Tier::Deny, key);
         let mut ways = self.0.iter().filter(|(key, ..)| bearing.contains(key));
-        Some(ways.find(|(_, way, _)| lift.any.iter().any(|matcher| matcher.meets(way)))?.2)
+        Some(ways.find(|(_, way, _)| matcher.meets(way))?.2)
     }
 }
 

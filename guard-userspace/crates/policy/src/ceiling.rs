@@ -10,7 +10,16 @@ use super::expand::covers;
 use super::parsed::Parsed;
 use super::rules::Tier;
 
+/// The starts of the variables that a caller chooses and a ceiling can grant through.
+const CALLERS: [&str; 3] = ["${workspace", "${repository", "${git_"];
+
 impl Parsed {
+    /// This policy as the ceiling, which the caller's environment and files can only narrow.
+    #[must_use]
+    pub fn into_ceiling(self) -> Self {
+        Self { is_ceiling: true, ..self }
+    }
+
     fn workspace_lists(&self) -> impl Iterator<Item = (&Unit, &[Text])> {
         self.units.iter().filter_map(|unit| Some((&**unit, unit.document.workspaces.as_deref()?)))
     }
@@ -27,7 +36,8 @@ impl Parsed {
                 texts.iter().filter(move |it| it.value.starts_with('!') != (*tier == Tier::Allow))
             });
             let mut texts = texts.chain(unit.document.excepts.iter().flat_map(|(_, texts)| texts));
-            let Text { value, span } = texts.find(|text| text.value.contains("${"))?;
+            let Text { value, span } =
+                texts.find(|text| CALLERS.iter().any(|it| text.value.contains(it)))?;
             Some(format!("\"{value}\" at {}:{}", unit.source.label, unit.source.line(span.start)))
         })
     }
@@ -48,8 +58,12 @@ impl Parsed {
             let message = format!("the workspace can't be {}", workspace.display());
             return Err(Error::new(message).help("change to a project's directory"));
         }
-        let repository = context.git_common_dir.as_ref().filter(|it| !it.starts_with(workspace));
-        let places = [("workspace", Some(workspace), false), ("repository", repository, true)];
+        let git = context.git_common_dir.as_deref().filter(|it| !it.starts_with(workspace));
+        let places = [
+            ("workspace", Some(&**workspace), false),
+            ("repository", context.repository(), false),
+            ("repository", git, true),
+        ];
         for (unit, list) in self.workspace_lists() {
             for (what, directory, below) in places {
                 if let Some(directory) = directory

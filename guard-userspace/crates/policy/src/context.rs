@@ -4,12 +4,16 @@ use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::deadline::looking_at;
 use super::error::Error;
+
+/// Part of the error for a policy that uses a workspace's variable without one.
+pub const NO_WORKSPACE: &str = "needs a workspace, and there is none";
 
 /// The most that is read of one of git's small files.
 const MAX_GIT_FILE_BYTES: u64 = 64 << 10;
@@ -19,11 +23,11 @@ const MAX_GIT_FILE_BYTES: u64 = 64 << 10;
 pub struct Context {
     pub home: PathBuf,
     pub workspace: Option<PathBuf>,
-    /// The workspace's own git directory. Without a repository, rules that use it match nothing.
+    /// The git directory of the repository that the workspace is, or lies in. Without a repository, rules that use it match nothing.
     pub git_dir: Option<PathBuf>,
     /// The git directory that all worktrees of the repository share.
     pub git_common_dir: Option<PathBuf>,
-    /// The workspace's `.git`, if that is a file or link that points elsewhere.
+    /// The repository's `.git`, if that is a file or link that points elsewhere.
     pub git_pointer: Option<PathBuf>,
 }
 
@@ -45,19 +49,33 @@ impl Context {
         if !workspace.is_dir() {
             return Err(unusable("not a directory".into()));
         }
-        let dot_git = workspace.join(".git");
-        if let Ok(metadata) = dot_git.symlink_metadata() {
+        if let Some((root, metadata)) = nearest_dot_git(&workspace, &context.home) {
+            let dot_git = root.join(".git");
             // A link stays unresolved here: deny rules will follow it, and allow rules won't.
             let directories = if dot_git.is_dir() {
                 Some((dot_git.clone(), dot_git.clone()))
             } else {
-                follow_pointer(&workspace, &dot_git)
+                follow_pointer(root, &dot_git)
             };
-            (context.git_dir, context.git_common_dir) = directories.unzip();
-            context.git_pointer = (!metadata.is_dir()).then_some(dot_git);
+            if root == workspace
+                || directories.as_ref().is_some_and(|it| it.0.join("HEAD").is_file())
+            {
+                (context.git_dir, context.git_common_dir) = directories.unzip();
+                context.git_pointer = (!metadata.is_dir()).then_some(dot_git);
+            }
         }
         context.workspace = Some(workspace);
         Ok(context)
+    }
+
+    /// The root of the repository's working tree. It is never the home directory or above.
+    pub fn repository(&self) -> Option<&Path> {
+        let git_dir = self.git_dir.as_ref()?;
+        self.git_pointer
+            .as_ref()
+            .unwrap_or(git_dir)
+            .parent()
+            .filter(|it| !self.home.starts_with(it))
     }
 
     /// The context that `run` would have here. Where `run` would ask for a workspace, a stand-in
@@ -82,6 +100,22 @@ impl Context {
              (`git worktree repair` mends a moved worktree)"
         ))
     }
+}
+
+/// The nearest directory at or above the workspace that has a `.git`, and what kind of file that is.
+///
+/// Like git, it stops at another filesystem or owner. It also stops where anybody may write, since
+/// every agent can make `/tmp/.git`.
+fn nearest_dot_git<'a>(workspace: &'a Path, home: &Path) -> Option<(&'a Path, fs::Metadata)> {
+    let own = workspace.metadata().ok()?;
+    let is_alike = |directory: &&Path| {
+        let alike =
+            |it: fs::Metadata| (it.dev(), it.uid(), it.mode() & 0o002) == (own.dev(), own.uid(), 0);
+        *directory == workspace
+            || !home.starts_with(directory) && directory.metadata().is_ok_and(alike)
+    };
+    let mut directories = workspace.ancestors().take_while(is_alike);
+    directories.find_map(|it| Some((it, it.join(".git").symlink_metadata().ok()?)))
 }
 
 /// The git directory and common directory of a linked worktree or a submodule.

@@ -6,6 +6,7 @@ use std::ops::RangeInclusive;
 use guard_common::verdict::{Op, Verdict};
 
 use super::filesystem::Filesystem;
+use super::keys::{Process, Role};
 use super::pattern::{Matcher, Ports, names_of, normalise_host};
 use super::rules::{Key, List, Resolved, Rule, Tier};
 use super::spelling::Spelling;
@@ -139,7 +140,7 @@ pub(super) fn sources(tier: Tier, key: Key) -> &'static [Key] {
 }
 
 impl Resolved {
-    /// What this policy alone says, whatever its mode. `self` is left out, since it depends on who
+    /// What this policy alone says to the agent's own process, whatever its mode. `self` is left out, since it depends on who
     /// listens. No policy allows [`Op::Floor`].
     pub fn decide(&self, op: Op, target: &Target) -> Decision {
         self.decide_on(None, op, target)
@@ -147,14 +148,26 @@ impl Resolved {
 
     /// As [`Self::decide`], for a file on a filesystem that may ignore case.
     pub fn decide_on(&self, filesystem: Option<&Filesystem>, op: Op, target: &Target) -> Decision {
+        self.decide_as(Process::Agent, filesystem, op, target)
+    }
+
+    /// As [`Self::decide_on`], for either kind of process.
+    pub fn decide_as(
+        &self,
+        process: Process,
+        filesystem: Option<&Filesystem>,
+        op: Op,
+        target: &Target,
+    ) -> Decision {
         let key = match target {
             Target::Command { .. } => Some(Key::Command),
             _ => Key::of(op),
         };
         let Some(key) = key else { return Decision { verdict: Some(Verdict::Deny), rule: None } };
         let mut names = target.target_names(Spelling::of(filesystem));
-        let lift =
-            |names: &[TargetName<'_>], over| self.first_rule(Tier::Allow, Some(over), key, names);
+        let lift = |names: &[TargetName<'_>], over| {
+            self.first_rule(process, Tier::Allow, Some(over), key, names)
+        };
         let decided = |tier: Tier, (list, rule): (&List, &Rule)| Decision {
             verdict: Some(tier.verdict()),
             rule: Some(list.cite(rule)),
@@ -165,9 +178,9 @@ impl Resolved {
             Key::Command => lift(std::slice::from_ref(name), Tier::Deny).is_none(),
             _ => lifted.is_none(),
         });
-        let by_rule = [Tier::Deny, Tier::Ask, Tier::Allow]
-            .into_iter()
-            .find_map(|tier| Some(decided(tier, self.first_rule(tier, None, key, &names)?)));
+        let by_rule = [Tier::Deny, Tier::Ask, Tier::Allow].into_iter().find_map(|tier| {
+            Some(decided(tier, self.first_rule(process, tier, None, key, &names)?))
+        });
         let decision = by_rule
             .or(lifted.map(|found| decided(Tier::Allow, found)))
             .unwrap_or(Decision { verdict: self.default_for(key).map(Tier::verdict), rule: None });
@@ -175,17 +188,44 @@ impl Resolved {
         answered.flatten().map_or(decision, |found| decided(Tier::Allow, found))
     }
 
+    /// The lists that give this kind of process its verdicts.
+    pub(super) fn lists_for(&self, process: Process) -> impl Iterator<Item = &List> {
+        let is_child = process == Process::Child;
+        let is_private = |it: &List, tier| (it.role, it.tier) == (Role::Private, tier);
+        let shared = self.lists.iter().filter(move |it| !is_child || !is_private(it, Tier::Allow));
+        shared.chain(self.aside.iter().filter(move |it| is_child && is_private(it, Tier::Deny)))
+    }
+
+    fn role_covers(&self, role: Role, key: Key, target: &Target) -> bool {
+        let names = target.target_names(Spelling::Exact);
+        let mut lists = self.aside.iter().filter(|it| (it.role, it.key) == (role, key));
+        lists.any(|list| names.iter().any(|name| list.find(name).is_some()))
+    }
+
+    /// Whether `private.program` names this file.
+    pub fn names_program(&self, file: &Target) -> bool {
+        self.role_covers(Role::Program, Key::Exec, file)
+    }
+
+    /// Whether it denies the agent's own process this peer by default, and wants no event for that.
+    pub fn is_quiet_about(&self, peer: &Target) -> bool {
+        self.decide(Op::Connect, peer) == Decision { verdict: Some(Verdict::Deny), rule: None }
+            && self.role_covers(Role::Quiet, Key::Connect, peer)
+    }
+
     /// The first rule of a tier that bears on `key` and covers one of the names.
     pub(super) fn first_rule(
         &self,
+        process: Process,
         tier: Tier,
         lifts: Option<Tier>,
         key: Key,
         names: &[TargetName<'_>],
     ) -> Option<(&List, &Rule)> {
         sources(tier, key).iter().find_map(|&source| {
-            let mut lists =
-                self.lists.iter().filter(|it| (it.tier, it.lifts, it.key) == (tier, lifts, source));
+            let mut lists = self
+                .lists_for(process)
+                .filter(|it| (it.tier, it.lifts, it.key) == (tier, lifts, source));
             lists.find_map(|list| Some((list, names.iter().find_map(|name| list.find(name))?)))
         })
     }

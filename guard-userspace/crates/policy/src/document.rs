@@ -8,10 +8,19 @@ use toml::de::{DeTable, DeValue};
 
 use super::error::Error;
 use super::limits::MAX_NAME_BYTES;
-use super::rules::{Key, Tier};
+use super::rules::{Key, Role, Tier};
 use super::source::Source;
 
 type Value<'a> = Spanned<DeValue<'a>>;
+
+const PRIVATE_KEYS: [(&str, Role, Key); 5] = [
+    ("read", Role::Private, Key::Read),
+    ("write", Role::Private, Key::Write),
+    ("delete", Role::Private, Key::Delete),
+    ("connect", Role::Private, Key::Connect),
+    ("program", Role::Program, Key::Exec),
+];
+const QUIET_KEYS: [Key; 3] = [Key::Read, Key::Write, Key::Connect];
 
 /// A string of the file, and where it stands.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -53,7 +62,12 @@ pub(super) struct Document {
     /// Where a ceiling lets agents work.
     pub workspaces: Option<Vec<Text>>,
     pub lists: Vec<(Tier, Key, Vec<Text>)>,
-    /// What it takes out of the deny and ask rules of the files that it extends.
+    /// The lists of `[private]` and `[quiet]`.
+    pub roles: Vec<(Role, Key, Vec<Text>)>,
+    /// The names of `env.drop` and `env.keep`.
+    pub dropped: Vec<Text>,
+    pub kept: Vec<Text>,
+    /// What it takes out of the deny, ask and private rules of the files that it extends.
     pub excepts: Vec<(Key, Vec<Text>)>,
     /// The policy of each subagent type.
     pub subagents: Vec<(String, Text)>,
@@ -69,11 +83,13 @@ pub(super) struct Unit {
 }
 
 impl Document {
-    /// Whether all that it says is in its `[deny]`.
+    /// Whether all that it says is in its `[deny]` and `env.drop`.
     pub fn only_denies(&self) -> bool {
         let Settings { audit, defaults } = self.settings;
         self.lists.iter().all(|(tier, _, texts)| *tier == Tier::Deny || texts.is_empty())
             && self.excepts.iter().all(|(_, texts)| texts.is_empty())
+            && self.roles.iter().all(|(.., texts)| texts.is_empty())
+            && self.kept.is_empty()
             && self.extends.is_empty()
             && self.subagents.is_empty()
             && audit.is_none()
@@ -82,7 +98,13 @@ impl Document {
 
     pub fn into_denies(mut self) -> Self {
         self.lists.retain(|(tier, ..)| *tier == Tier::Deny);
-        Self { lists: self.lists, ..Self::default() }
+        Self { lists: self.lists, dropped: self.dropped, ..Self::default() }
+    }
+
+    /// Every pattern of a rule or an exception.
+    pub fn patterns(&self) -> impl Iterator<Item = &Text> {
+        let lists = self.lists.iter().map(|it| &it.2).chain(self.roles.iter().map(|it| &it.2));
+        lists.chain(self.excepts.iter().map(|it| &it.1)).flatten()
     }
 
     pub fn parse(source: &Source) -> Result<Self, Error> {
@@ -106,7 +128,7 @@ struct Reader<'a>(&'a Source);
 
 impl Reader<'_> {
     fn document(&self, table: &DeTable<'_>) -> Result<Document, Error> {
-        const KEYS: [&str; 10] = [
+        const KEYS: [&str; 13] = [
             "version",
             "extends",
             "mode",
@@ -114,6 +136,9 @@ impl Reader<'_> {
             "ask",
             "deny",
             "except",
+            "private",
+            "quiet",
+            "env",
             "default",
             "subagents",
             "workspaces",
@@ -134,6 +159,25 @@ impl Reader<'_> {
                     document.settings.audit = Some(mode == 1);
                 }
                 "except" => document.excepts = self.lists("except", value)?,
+                "private" => {
+                    for (index, texts) in
+                        self.named_lists("private", value, &PRIVATE_KEYS.map(|it| it.0))?
+                    {
+                        document.roles.push((PRIVATE_KEYS[index].1, PRIVATE_KEYS[index].2, texts));
+                    }
+                }
+                "quiet" => {
+                    for (index, texts) in
+                        self.named_lists("quiet", value, &QUIET_KEYS.map(Key::name))?
+                    {
+                        document.roles.push((Role::Quiet, QUIET_KEYS[index], texts));
+                    }
+                }
+                "env" => {
+                    for (index, texts) in self.named_lists("env", value, &["drop", "keep"])? {
+                        *[&mut document.dropped, &mut document.kept][index] = texts;
+                    }
+                }
                 "default" => self.defaults(value, &mut document.settings)?,
                 "subagents" => document.subagents = self.subagents(value)?,
                 name => match Tier::ALL.into_iter().find(|tier| tier.name() == name) {
@@ -164,13 +208,23 @@ impl Reader<'_> {
     }
 
     fn lists(&self, table: &str, value: &Value<'_>) -> Result<Vec<(Key, Vec<Text>)>, Error> {
+        let lists = self.named_lists(table, value, &Key::ALL.map(Key::name))?;
+        Ok(lists.into_iter().map(|(index, texts)| (Key::ALL[index], texts)).collect())
+    }
+
+    /// A table's lists, each with the index of its key among `keys`.
+    fn named_lists(
+        &self,
+        table: &str,
+        value: &Value<'_>,
+        keys: &[&str],
+    ) -> Result<Vec<(usize, Vec<Text>)>, Error> {
         let mut lists = Vec::new();
         for (name, list) in self.table(table, value)? {
-            let Some(key) = Key::from_name(name.get_ref()) else {
-                let keys = Key::ALL.map(Key::name);
-                return Err(self.unknown(name.get_ref(), name.span(), Some(table), &keys));
+            let Some(index) = keys.iter().position(|key| key == name.get_ref()) else {
+                return Err(self.unknown(name.get_ref(), name.span(), Some(table), keys));
             };
-            lists.push((key, self.strings(key.name(), list)?));
+            lists.push((index, self.strings(keys[index], list)?));
         }
         Ok(lists)
     }

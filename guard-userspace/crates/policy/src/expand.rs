@@ -6,75 +6,156 @@ use std::sync::Arc;
 
 use super::allowance::Allowance;
 use super::context::Context;
+use super::discovery::{ListVariable, env_names};
 use super::document::{Text, Unit};
 use super::error::Error;
-use super::pattern::{Matcher, Variables, names_of};
-use super::rules::{Key, List, Rule, Tier};
+use super::pattern::{End, Matcher, PathGlob, Variables, names_of};
+use super::rules::{Derived, Key, List, Role, Rule, Tier};
+use super::substitute::{Substitution, Variant};
 
-/// The lists of one file, with variables and braces expanded.
-pub(super) fn expand(
-    unit: &Unit,
-    variables: Variables<'_>,
-    allowance: &mut Allowance,
-) -> Result<Vec<List>, Error> {
-    let Unit { source, document, .. } = unit;
-    let mut lists = Vec::new();
-    for &(tier, key, ref texts) in &document.lists {
-        let mut list = List::new(tier, key, source.label.clone());
+/// The rule that a run's listener may act against, once it has vetted a change.
+const GIT_CONFIGS: &str = "${git_dirs}/config";
+
+/// Turns the patterns of one file into rules.
+pub(super) struct Expansion<'a> {
+    pub unit: &'a Unit,
+    pub substitution: Substitution<'a>,
+    pub allowance: &'a mut Allowance,
+}
+
+impl Expansion<'_> {
+    /// The file's lists, with variables and braces expanded.
+    pub fn lists(&mut self) -> Result<Vec<List>, Error> {
+        let document = &self.unit.document;
+        let mut lists = Vec::new();
+        for (tier, key, texts) in &document.lists {
+            lists.push(self.list(Role::Rule, *tier, *key, texts)?);
+        }
+        for (role, key, texts) in &document.roles {
+            lists.push(self.list(*role, Tier::Allow, *key, texts)?);
+            if *role == Role::Private {
+                lists.push(self.list(*role, Tier::Deny, *key, texts)?);
+            }
+        }
+        Ok(lists)
+    }
+
+    fn list(&mut self, role: Role, tier: Tier, key: Key, texts: &[Text]) -> Result<List, Error> {
+        let source = &self.unit.source;
+        let mut list = List { role, ..List::new(tier, key, source.label.clone()) };
         let mut exception_spans = Vec::new();
         for text in texts {
-            let exception = text.value.strip_prefix('!');
-            let any = Matcher::parse(key, exception.unwrap_or(&text.value), variables)
-                .and_then(|any| allowance.spend(&any).map(|()| any))
-                .map_err(|error| error.at(source.place(&text.span)))?;
-            if any.contains(&Matcher::Own) && (tier != Tier::Allow || exception.is_some()) {
+            let is_exception = text.value.starts_with('!');
+            let rules = self.rules(key, text, (tier == Tier::Allow) != is_exception)?;
+            let may_be_own = (role, tier, is_exception) == (Role::Rule, Tier::Allow, false);
+            if !may_be_own && rules.iter().any(|rule| rule.any.contains(&Matcher::Own)) {
                 let error = Error::new("`self` can only be allowed")
                     .help("name the ports or sockets instead, as in \"localhost:8080\"");
                 return Err(error.at(source.place(&text.span)));
             }
-            let line = source.line(text.span.start);
-            let rule = Arc::new(Rule::new(text.value.clone(), line, any));
-            if exception.is_some() {
-                list.exceptions.push(rule);
-                exception_spans.push(&text.span);
+            if is_exception {
+                exception_spans.extend(rules.iter().map(|_| &text.span));
+                list.exceptions.extend(rules);
             } else {
-                list.rules.push(rule);
+                list.rules.extend(rules);
             }
         }
-        // Only with placeholders does every variable have a value.
-        if let (Variables::Placeholders, Some(index)) = (variables, idle_exception(&list)) {
+        // Only with placeholders does every variable have a value. One for a host has none even so.
+        let is_open =
+            key == Key::Connect && texts.iter().any(|it| env_names(&it.value).next().is_some());
+        if matches!(self.substitution.variables, Variables::Placeholders)
+            && let Some(index) = idle_exception(&list).filter(|_| !is_open)
+        {
             let error = Error::new("this exception has no rule to take anything out of")
                 .help("`!` acts on rules of its kind in the same list and file; or use [deny], or [except]");
             return Err(error.at(source.place(exception_spans[index])));
         }
-        lists.push(list);
+        Ok(list)
     }
-    Ok(lists)
-}
 
-/// A file's `[except]`: for each key, a deny list that has only exceptions.
-pub(super) fn expand_excepts(
-    Unit { source, document, .. }: &Unit,
-    variables: Variables<'_>,
-    allowance: &mut Allowance,
-) -> Result<Vec<List>, Error> {
-    let mut lists = Vec::new();
-    for (key, texts) in &document.excepts {
-        let mut list = List::new(Tier::Deny, *key, source.label.clone());
-        for Text { value, span } in texts {
-            let any = match value.as_str() {
-                "self" if *key == Key::Connect => Err(Error::new("`self` can only be allowed")),
-                _ if value.starts_with('!') => Err(Error::new("[except] takes no `!`")
-                    .help("each of its patterns is an exception already")),
-                _ => Matcher::parse(*key, value, variables),
-            };
-            let any = any.and_then(|any| allowance.spend(&any).map(|()| any));
-            let any = any.map_err(|error| error.at(source.place(span)))?;
-            list.exceptions.push(Rule::new(value.clone(), source.line(span.start), any).into());
+    /// The file's `[except]`: for each key, a deny list that has only exceptions.
+    pub fn excepts(&mut self) -> Result<Vec<List>, Error> {
+        let Unit { source, document, .. } = self.unit;
+        let mut lists = Vec::new();
+        for (key, texts) in &document.excepts {
+            let mut list = List::new(Tier::Deny, *key, source.label.clone());
+            for text in texts {
+                let error = match text.value.as_str() {
+                    "self" if *key == Key::Connect => Error::new("`self` can only be allowed"),
+                    value if value.starts_with('!') => Error::new("[except] takes no `!`")
+                        .help("each of its patterns is an exception already"),
+                    _ => {
+                        list.exceptions.extend(self.rules(*key, text, true)?);
+                        continue;
+                    }
+                };
+                return Err(error.at(source.place(&text.span)));
+            }
+            lists.push(list);
         }
-        lists.push(list);
+        Ok(lists)
     }
-    Ok(lists)
+
+    /// A rule for all that the pattern says by itself, and one for each value that has an origin.
+    fn rules(&mut self, key: Key, text: &Text, widens: bool) -> Result<Vec<Arc<Rule>>, Error> {
+        let source = &self.unit.source;
+        let pattern = text.value.strip_prefix('!').unwrap_or(&text.value);
+        let (mark, place) =
+            (&text.value[..text.value.len() - pattern.len()], || source.place(&text.span));
+        let written = Rule {
+            is_vetted: pattern == GIT_CONFIGS,
+            ..Rule::new(text.value.clone(), source.line(text.span.start), Vec::new())
+        };
+        let (mut own, mut rules) = (written.clone(), Vec::new());
+        let variants =
+            self.substitution.variants(key, pattern, widens).map_err(|it| it.at(place()))?;
+        for variant in variants {
+            let any = match self.matchers(key, &variant, widens) {
+                // `check` says that such a rule stands for nothing.
+                Err(_) if widens && variant.derived.is_some() && !self.is_check() => continue,
+                any => any.map_err(|error| error.at(place()))?,
+            };
+            self.allowance.spend(&any).map_err(|error| error.at(place()))?;
+            let Variant { text, origin, derived, list } = variant;
+            let is_above = list == Some(ListVariable::WorkspaceParents) && !text.ends_with("/.");
+            if origin.is_none() {
+                own.any.extend(any);
+                own.derived = is_above.then_some(Derived::Above);
+                continue;
+            }
+            let pattern =
+                if list.is_some() { [mark, &text].concat() } else { written.pattern.clone() };
+            rules.push(Rule { pattern, any, origin, derived, ..written.clone() }.into());
+        }
+        if !own.any.is_empty() || rules.is_empty() {
+            rules.insert(0, own.into());
+        }
+        Ok(rules)
+    }
+
+    fn is_check(&self) -> bool {
+        matches!(self.substitution.variables, Variables::Placeholders)
+    }
+
+    fn matchers(&self, key: Key, variant: &Variant, widens: bool) -> Result<Vec<Matcher>, Error> {
+        let variables = self.substitution.variables;
+        let mut any = Matcher::parse(key, &variant.text, variables)?;
+        // A store's first use makes the directories above it.
+        if let (Variables::Of(Context { home, .. }), Some(ListVariable::Stores), Key::Write, true) =
+            (variables, variant.list, key, widens)
+        {
+            for index in 0..any.len() {
+                let Matcher::Path(glob) = &any[index] else { continue };
+                let store = glob.literal_part();
+                let above = store.ancestors().skip(glob.is_literal().into());
+                for directory in above.take_while(|it| it.starts_with(home) && it != home) {
+                    let matcher = Matcher::Path(PathGlob::literal(directory, End::Itself));
+                    any.extend((!any.contains(&matcher)).then_some(matcher));
+                }
+            }
+        }
+        Ok(any)
+    }
 }
 
 fn idle_exception(list: &List) -> Option<usize> {

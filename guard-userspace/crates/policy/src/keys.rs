@@ -69,3 +69,43 @@ impl Key {
         Self::ALL.into_iter().find(|key| key.name() == name)
     }
 }
+
+/// What a list does.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub(super) enum Role {
+    /// What its tier says, for every process.
+    #[default]
+    Rule,
+    /// A list of `[private]` is two: an allow list for the agent, and a deny list for its children.
+    Private,
+    /// `private.program`.
+    Program,
+    Quiet,
+}
+
+impl Role {
+    pub fn is_rule(&self) -> bool {
+        *self == Self::Rule
+    }
+}
+
+/// The kinds of process that `[private]` tells apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Process {
+    /// The launched process, and those of its forks that have run no other program.
+    #[default]
+    Agent,
+    Child,
+}
+
+impl Process {
+    pub const ALL: [Self; 2] = [Self::Agent, Self::Child];
+
+    pub const fn name(self) -> &'static str {
+        match self {
+            Self::Agent => "agent",
+            Self::Child => "child",
+        }
+    }
+}

@@ -6,7 +6,8 @@ use std::fmt;
 use serde::Serialize;
 
 use super::pattern::Matcher;
-use super::rules::{Key, List, Resolved, Rule, Tier};
+use super::rules::{Key, List, Resolved, Role, Rule, Tier};
+use super::target::Target;
 use crate::rules::RuleRef;
 use crate::text::printable;
 
@@ -17,6 +18,18 @@ pub struct ListedRule {
     #[serde(flatten)]
     pub rule: RuleRef,
     pub resolved: Vec<String>,
+    /// Where a variable got this value.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    /// It stands under `private.program`, and its key says nothing.
+    #[serde(rename = "program", skip_serializing_if = "std::ops::Not::not")]
+    pub is_program: bool,
+}
+
+impl ListedRule {
+    fn key_name(&self) -> &'static str {
+        if self.is_program { "program" } else { self.key.name() }
+    }
 }
 
 impl List {
@@ -40,7 +53,13 @@ impl List {
         };
         let mut resolved: Vec<_> = rule.any.iter().map(spell).collect();
         resolved.dedup();
-        ListedRule { key: self.key, rule: self.cite(rule), resolved }
+        ListedRule {
+            key: self.key,
+            rule: self.cite(rule),
+            resolved,
+            origin: rule.origin.clone(),
+            is_program: self.role == Role::Program,
+        }
     }
 }
 
@@ -48,12 +67,27 @@ impl Resolved {
     /// Every rule, those of extended policies first.
     pub fn rules(&self) -> impl Iterator<Item = ListedRule> {
         let excepts = self.excepts.iter().flat_map(List::listed_as_except);
-        self.lists.iter().flat_map(List::listed).chain(excepts)
+        self.written_lists().flat_map(List::listed).chain(excepts)
+    }
+
+    /// Each list of `[private]` once.
+    fn written_lists(&self) -> impl Iterator<Item = &List> {
+        self.lists.iter().chain(self.aside.iter().filter(|list| list.role != Role::Private))
     }
 
     pub fn rule_count(&self) -> usize {
-        let lists = self.lists.iter().chain(&self.excepts);
-        lists.map(|list| list.rules.len() + list.own_exceptions().count()).sum()
+        let lists = self.written_lists().chain(&self.excepts);
+        let rules: usize = lists.map(|list| list.rules.len() + list.own_exceptions().count()).sum();
+        rules + self.env.drop.len() + self.env.keep.len()
+    }
+
+    /// Where the rule behind a verdict on `target` got its pattern, if from a variable.
+    pub fn origin(&self, cited: &RuleRef, target: &Target) -> Option<&str> {
+        let lists = self.lists.iter().chain(&self.aside).filter(|list| list.file == cited.file);
+        let mut rules = lists
+            .flat_map(|list| &list.rules)
+            .filter(|it| (it.line, &it.pattern) == (cited.line, &cited.pattern));
+        rules.find(|rule| rule.any.iter().any(|it| it.covers(target, false)))?.origin.as_deref()
     }
 
     /// Each subagent type, and its policy.
@@ -70,20 +104,42 @@ impl fmt::Display for Resolved {
         writeln!(f, "# Each `!` pattern acts only on the patterns from its own file.")?;
         writeln!(f, "version = 1\nmode = \"{}\"", if self.audit { "audit" } else { "enforce" })?;
         let rules = Vec::from_iter(self.rules());
-        for table in Tier::ALL.map(Tier::name).into_iter().chain(["except"]) {
+        let line = |f: &mut fmt::Formatter,
+                    pattern: &str,
+                    file: &str,
+                    line: u32,
+                    origin: Option<&String>| {
+            let origin = origin.map(|it| format!(", {it}")).unwrap_or_default();
+            writeln!(
+                f,
+                "    {:<55} # {}",
+                format!("{},", quoted(pattern)),
+                printable(&format!("{file}:{line}{origin}"))
+            )
+        };
+        for table in Tier::ALL.map(Tier::name).into_iter().chain(["private", "quiet", "except"]) {
             let rules = || rules.iter().filter(|listed| listed.rule.tier == table);
-            let keys: BTreeSet<Key> = rules().map(|listed| listed.key).collect();
+            let keys = BTreeSet::from_iter(rules().map(|listed| (listed.key, listed.key_name())));
             if !keys.is_empty() {
                 writeln!(f, "\n[{table}]")?;
             }
-            for key in keys {
-                writeln!(f, "{} = [", key.name())?;
-                for listed in rules().filter(|listed| listed.key == key) {
-                    let (file, line) = (printable(&listed.rule.file), listed.rule.line);
-                    for pattern in &listed.resolved {
-                        writeln!(f, "    {:<55} # {file}:{line}", format!("{},", quoted(pattern)))?;
-                    }
+            for (_, key) in keys {
+                writeln!(f, "{key} = [")?;
+                for ListedRule { rule, resolved, origin, .. } in
+                    rules().filter(|it| it.key_name() == key)
+                {
+                    resolved
+                        .iter()
+                        .try_for_each(|it| line(f, it, &rule.file, rule.line, origin.as_ref()))?;
                 }
+                writeln!(f, "]")?;
+            }
+        }
+        if !self.env.is_empty() {
+            writeln!(f, "\n[env]")?;
+            for (key, rules) in [("drop", &self.env.drop), ("keep", &self.env.keep)] {
+                writeln!(f, "{key} = [")?;
+                rules.iter().try_for_each(|it| line(f, &it.pattern, &it.file, it.line, None))?;
                 writeln!(f, "]")?;
             }
         }

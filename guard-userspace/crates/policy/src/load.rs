@@ -9,14 +9,17 @@ use guard_common::limits::MAX_SUBAGENT_DEPTH;
 use sha2::{Digest, Sha256};
 
 use super::allowance::Allowance;
+use super::discovery::Discovery;
 use super::document::{Document, Settings, Text, Unit};
+use super::env::EnvRules;
 use super::error::Error;
-use super::expand::{check_workspaces, expand, expand_excepts};
+use super::expand::{Expansion, check_workspaces};
 use super::limits::{MAX_FILES, MAX_NAME_BYTES};
 use super::parsed::Parsed;
 use super::pattern::Variables;
 use super::presets::{preset_names, preset_of_label, preset_text};
 use super::source::{SavedFile, Source};
+use super::substitute::Substitution;
 
 /// Whether `spec` is a policy's name, rather than a path.
 pub fn is_name(spec: &str) -> bool {
@@ -47,8 +50,12 @@ pub(super) fn load_saved(
 /// Parses and checks one file.
 pub(super) fn parse_unit(source: Source, allowance: &mut Allowance) -> Result<Unit, Error> {
     let unit = Unit { document: Document::parse(&source)?, source, untrusted: false };
-    expand(&unit, Variables::Placeholders, allowance)?;
-    expand_excepts(&unit, Variables::Placeholders, allowance)?;
+    let (variables, discovery) = (Variables::Placeholders, &Discovery::default());
+    let substitution = Substitution { variables, discovery, is_ceiling: false };
+    let mut expansion = Expansion { unit: &unit, substitution, allowance };
+    expansion.lists()?;
+    expansion.excepts()?;
+    EnvRules::default().add(&unit)?;
     check_workspaces(&unit)?;
     Ok(unit)
 }
@@ -142,7 +149,8 @@ impl<'a> Loader<'a> {
         files.sort();
         files.dedup();
         let hash = hex::encode(hash.finalize());
-        Ok(Parsed { name: name_of(spec), hash, files, settings, units, bases, subagents })
+        let (name, discovery, is_ceiling) = (name_of(spec), Arc::default(), false);
+        Ok(Parsed { name, hash, files, settings, units, bases, subagents, discovery, is_ceiling })
     }
 
     fn visit(&mut self, unit: &Arc<Unit>, walk: &mut Walk) -> Result<Merged, Error> {

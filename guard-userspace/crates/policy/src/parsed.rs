@@ -1,14 +1,16 @@
 //! A policy whose files have been read, and not yet resolved for anybody.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+use super::discovery::{Discovery, env_names};
 use super::document::{Settings, Unit};
+use super::tools::{TOOLS, Tool};
 
-/// A policy with all that it extends, free of syntax errors, and the same for every user.
+/// A policy with all that it extends, free of syntax errors. As loaded, it is the same for every user.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Parsed {
     pub(super) name: String,
@@ -20,6 +22,9 @@ pub struct Parsed {
     /// For each of `units`, the places of those that it extends, directly or not.
     pub(super) bases: Vec<Vec<usize>>,
     pub(super) subagents: BTreeMap<String, Parsed>,
+    /// The launch that it is for, if any. Its subagent types share it.
+    pub(super) discovery: Arc<Discovery>,
+    pub(super) is_ceiling: bool,
 }
 
 impl Parsed {
@@ -42,8 +47,24 @@ impl Parsed {
         let mut units = self.units.iter().zip(&other.units);
         let mut types = self.subagents.values().zip(other.subagents.values());
         (&self.name, &self.hash, &self.files) == (&other.name, &other.hash, &other.files)
+            && (&self.discovery, self.is_ceiling) == (&other.discovery, other.is_ceiling)
             && units.all(|(a, b)| a.source.label == b.source.label)
             && types.all(|(a, b)| a.is_same(b))
+    }
+
+    /// This policy, for the launch that `discovery` describes.
+    #[must_use]
+    pub fn for_launch(self, discovery: &Discovery) -> Self {
+        let mut names =
+            BTreeSet::from_iter(TOOLS.iter().flat_map(Tool::patterns).flat_map(env_names));
+        self.add_env_names(&mut names);
+        Self { discovery: discovery.only(&names).into(), ..self }
+    }
+
+    fn add_env_names<'a>(&'a self, names: &mut BTreeSet<&'a str>) {
+        let patterns = self.units.iter().flat_map(|unit| unit.document.patterns());
+        names.extend(patterns.flat_map(|text| env_names(&text.value)));
+        self.subagents.values().for_each(|policy| policy.add_env_names(names));
     }
 
     /// Whether the preset `name` is this policy or a part of it.

@@ -1,5 +1,7 @@
 //! The policies that are built into the binary.
 
+use super::tools::Tool;
+
 const PRESETS: &[(&str, &str)] = include!(concat!(env!("OUT_DIR"), "/presets.rs"));
 
 /// The names of all presets, in alphabetical order.
@@ -13,10 +15,7 @@ pub fn preset_text(name: &str) -> Option<&'static str> {
 
 /// The policy that `run` uses for a program when none is named.
 pub fn preset_for_command(base_name: &str) -> &'static str {
-    ["claude", "codex", "openclaw"]
-        .into_iter()
-        .find(|name| *name == base_name)
-        .unwrap_or("workspace")
+    Tool::harnesses().map(|it| it.name).find(|name| *name == base_name).unwrap_or("workspace")
 }
 
 /// The preset that messages and events call `label`. A file's label has its directory.

@@ -1,21 +1,21 @@
 //! From a parsed policy to a resolved one: variables, braces and symlinks.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-use guard_common::verdict::{Op, Verdict};
 
 use super::allowance::Allowance;
 use super::context::Context;
 use super::digest::{Json, Memo};
+use super::env::EnvRules;
 use super::error::Error;
-use super::expand::{expand, expand_excepts};
+use super::expand::Expansion;
 use super::parsed::Parsed;
 use super::pattern::{Matcher, Variables};
-use super::rules::{List, Resolved, Rule, Tier};
+use super::rules::{List, Resolved, Role, Rule, Tier};
+use super::substitute::Substitution;
 use super::symlinks::Symlinks;
-use super::target::Target;
+use super::trust::Trust;
 
 impl Parsed {
     /// Fills in the variables and resolves symlinks. It needs only lstat(2) and readlink(2).
@@ -29,7 +29,11 @@ impl Parsed {
         context: &Context,
         symlinks: &mut Symlinks,
     ) -> Result<Resolved, Error> {
-        let resolved = self.resolve_with(context, symlinks, &mut Allowance::default())?;
+        let (variables, discovery) = (Variables::Of(context), &*self.discovery);
+        let substitution = Substitution { variables, discovery, is_ceiling: self.is_ceiling };
+        let mut resolved =
+            self.resolve_with(context, substitution, symlinks, &mut Allowance::default())?;
+        resolved.meet_launch(discovery);
         resolved.validate()?;
         Ok(resolved)
     }
@@ -37,15 +41,17 @@ impl Parsed {
     fn resolve_with(
         &self,
         context: &Context,
+        substitution: Substitution,
         symlinks: &mut Symlinks,
         allowance: &mut Allowance,
     ) -> Result<Resolved, Error> {
-        let (mut by_unit, mut excepts) = (Vec::new(), Vec::new());
+        let (mut by_unit, mut excepts, mut env) = (Vec::new(), Vec::new(), EnvRules::default());
         for unit in &self.units {
-            by_unit.push(expand(unit, Variables::Of(context), allowance)?);
+            by_unit.push(Expansion { unit, substitution, allowance }.lists()?);
+            env.add(unit)?;
         }
         for (unit, bases) in self.units.iter().zip(&self.bases) {
-            for except in expand_excepts(unit, Variables::Of(context), allowance)? {
+            for except in (Expansion { unit, substitution, allowance }).excepts()? {
                 for &base in bases {
                     take_out(&except, by_unit.get_mut(base).into_iter().flatten(), allowance)?;
                 }
@@ -54,35 +60,43 @@ impl Parsed {
         }
         // Untrusted files come last.
         let trusted = self.units.iter().zip(&by_unit).take_while(|(unit, _)| !unit.untrusted);
-        let trusted_lists = trusted.map(|(_, lists)| lists.len()).sum();
+        let trusted_lists =
+            trusted.flat_map(|(_, lists)| lists).filter(|it| it.binds_agent()).count();
+        let (lists, aside) = by_unit.into_iter().flatten().partition(List::binds_agent);
         let mut policy = Resolved {
             name: self.name().to_owned(),
             hash: self.hash().to_owned(),
             files: self.files().to_vec(),
             audit: self.settings.audit.unwrap_or(false),
             defaults: self.settings.defaults.map(|tier| tier.unwrap_or(Tier::Deny)),
-            lists: by_unit.into_iter().flatten().collect(),
+            lists,
+            aside,
+            env,
+            stand_ins: Vec::new(),
+            notices: Vec::new(),
             excepts,
             subagents: BTreeMap::new(),
             digest: Memo::default(),
             json: Json::default(),
         };
-        follow_symlinks(&mut policy, trusted_lists, symlinks)?;
+        follow_symlinks(&mut policy, trusted_lists, context, symlinks)?;
+        policy.note_slips();
         for (kind, parsed) in &self.subagents {
-            let resolved = parsed.resolve_with(context, symlinks, allowance)?;
+            let resolved = parsed.resolve_with(context, substitution, symlinks, allowance)?;
             policy.subagents.insert(kind.clone(), resolved);
         }
         Ok(policy)
     }
 }
 
-/// Makes the patterns of an `[except]` exceptions of the deny and ask lists of its key.
+/// Makes the patterns of an `[except]` exceptions of the deny, ask and private lists of its key.
 fn take_out<'a>(
     except: &List,
     lists: impl Iterator<Item = &'a mut List>,
     allowance: &mut Allowance,
 ) -> Result<(), Error> {
-    for list in lists.filter(|list| list.tier != Tier::Allow && list.key == except.key) {
+    let restricts = |list: &List| list.tier != Tier::Allow || list.role == Role::Private;
+    for list in lists.filter(|list| restricts(list) && list.key == except.key) {
         for rule in &except.exceptions {
             allowance.spend(&rule.any)?;
             list.exceptions.push(Rule { foreign: true, ..Rule::clone(rule) }.into());
@@ -91,7 +105,7 @@ fn take_out<'a>(
     Ok(())
 }
 
-/// Gives each rule the names that its symlinks lead to.
+/// Gives each rule the names that its symlinks lead to, and vets what the launch has added.
 ///
 /// A rule that widens access must not follow a link that the agent could have planted in an earlier
 /// run. Where the agent can write depends on links too, so that is judged with all of them followed.
@@ -102,6 +116,7 @@ fn take_out<'a>(
 fn follow_symlinks(
     policy: &mut Resolved,
     trusted_lists: usize,
+    context: &Context,
     symlinks: &mut Symlinks,
 ) -> Result<(), Error> {
     let mut widest = policy.clone();
@@ -111,28 +126,21 @@ fn follow_symlinks(
             add_names(rule, symlinks, |_| true);
         }
     }
-    let mut trusted = HashMap::<PathBuf, bool>::new();
-    let mut is_trusted = |link: &Path| {
-        *trusted.entry(link.to_owned()).or_insert_with(|| {
-            widest.decide(Op::Write, &Target::file(link)).verdict != Some(Verdict::Allow)
-        })
-    };
-    for list in policy.lists.iter_mut().chain(&mut policy.excepts) {
-        let (widening, narrowing) = match list.tier {
-            Tier::Allow => (&mut list.rules, &mut list.exceptions),
-            Tier::Ask | Tier::Deny => (&mut list.exceptions, &mut list.rules),
-        };
+    let mut trust = Trust::new(widest, context);
+    for list in policy.lists.iter_mut().chain(&mut policy.aside).chain(&mut policy.excepts) {
+        let (file, [widening, narrowing]) = (list.file.clone(), list.sides());
         for rule in widening {
-            add_names(rule, symlinks, &mut is_trusted);
+            let derived = rule.derived.clone();
+            add_names(rule, symlinks, |link| trust.follows(link, derived.as_ref()));
         }
         for rule in narrowing {
             if let Some((path, cause)) = add_names(rule, symlinks, |_| true) {
-                let (pattern, file, line, path) =
-                    (&rule.pattern, &list.file, rule.line, path.display());
+                let (pattern, line, path) = (&rule.pattern, rule.line, path.display());
                 return Err(Error::new(format!("can't tell whether {path} is a symlink: {cause}"))
                     .help(format!("\"{pattern}\" at {file}:{line} must hold wherever it leads")));
             }
         }
+        policy.notices.extend(trust.vet(list, symlinks));
     }
     Ok(())
 }

@@ -11,20 +11,23 @@ use serde::{Deserialize, Serialize, Serializer};
 
 use super::allowance::Allowance;
 use super::digest::{Json, Memo, digest};
+use super::env::EnvRules;
 use super::error::Error;
+pub(super) use super::keys::Role;
 pub use super::keys::{Key, Tier};
 use super::limits::{MAX_FILES, MAX_NAME_BYTES, MAX_PATTERN_BYTES};
 use super::pattern::Matcher;
 use super::presets::preset_of_label;
+use super::warnings::Warning;
 use crate::text::printable;
 
-/// For each file, a list for each key in its four tables; and as many again for approvals.
-const MAX_LISTS: usize = 2 * MAX_FILES * 4 * Key::ALL.len();
+/// For each file, a list for each key in its tables; and as many again for approvals.
+const MAX_LISTS: usize = 2 * MAX_FILES * 7 * Key::ALL.len();
 
 /// The rule behind a verdict.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct RuleRef {
-    /// `allow`, `ask` or `deny`.
+    /// `allow`, `ask`, `deny` or `private`.
     pub tier: String,
     pub pattern: String,
     pub file: String,
@@ -63,7 +66,19 @@ pub struct Resolved {
     pub(super) audit: bool,
     /// By [`Key`].
     pub(super) defaults: [Tier; Key::WITH_DEFAULT.len()],
+    /// Those that give the agent's own process its verdicts.
     pub(super) lists: Vec<List>,
+    /// The others: what `[private]` denies to children, its programs, and `[quiet]`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) aside: Vec<List>,
+    #[serde(default, skip_serializing_if = "EnvRules::is_empty")]
+    pub(super) env: EnvRules,
+    /// The variables that lead tools to their settings without tokens.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) stand_ins: Vec<(String, String)>,
+    /// What whoever starts an agent under it must hear.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) notices: Vec<Warning>,
     /// Each `[except]` as written. It acts through its copies among the exceptions of `lists`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) excepts: Vec<List>,
@@ -78,6 +93,7 @@ impl Hash for Resolved {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         let Self { name, hash, files, audit, defaults, lists, excepts, subagents, .. } = self;
         let whole = (name, hash, files, audit, defaults, lists, excepts, subagents);
+        let whole = (whole, &self.aside, &self.env, &self.stand_ins, &self.notices);
         hasher.write(self.digest.0.get_or_init(|| digest(&whole)));
     }
 }
@@ -93,11 +109,24 @@ pub(super) struct List {
     /// For the allow list of a [`Lift`](super::Lift): the strictest tier that it wins over.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub lifts: Option<Tier>,
+    #[serde(default, skip_serializing_if = "Role::is_rule")]
+    pub role: Role,
+}
+
+/// What a pattern has from the launch. If it widens access, it is vetted for that.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Derived {
+    /// The value of an environment variable.
+    Variable,
+    /// A path to which these files led.
+    Found(Vec<String>),
+    /// A name above the workspace, where other agents may have worked.
+    Above,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub(super) struct Rule {
-    /// As written.
+    /// As written; for a value of a list variable, that value.
     pub pattern: String,
     pub line: u32,
     /// All that it stands for.
@@ -108,17 +137,43 @@ pub(super) struct Rule {
     /// It is an exception that comes from another file's `[except]`.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub foreign: bool,
+    /// Where a variable got this value.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub origin: Option<String>,
+    /// Set only while the policy is being resolved.
+    #[serde(skip)]
+    pub derived: Option<Derived>,
+    /// It protects git's configuration, to which a run's listener makes harmless changes.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_vetted: bool,
 }
 
 impl Rule {
     pub fn new(pattern: String, line: u32, any: Vec<Matcher>) -> Self {
-        Self { pattern, line, any, unfollowed: None, foreign: false }
+        Self {
+            pattern,
+            line,
+            any,
+            unfollowed: None,
+            foreign: false,
+            origin: None,
+            derived: None,
+            is_vetted: false,
+        }
     }
 }
 
 impl List {
     pub fn new(tier: Tier, key: Key, file: String) -> Self {
-        Self { tier, key, file, rules: Vec::new(), exceptions: Vec::new(), lifts: None }
+        Self {
+            tier,
+            key,
+            file,
+            rules: Vec::new(),
+            exceptions: Vec::new(),
+            lifts: None,
+            role: Role::Rule,
+        }
     }
 
     /// The exceptions that stand in its own file.
@@ -126,9 +181,31 @@ impl List {
         self.exceptions.iter().filter(|rule| !rule.foreign)
     }
 
+    /// Whether it gives the agent's own process verdicts.
+    pub fn binds_agent(&self) -> bool {
+        self.role == Role::Rule || (self.role, self.tier) == (Role::Private, Tier::Allow)
+    }
+
+    /// Its rules or exceptions that widen access, and then those that narrow it.
+    pub fn sides(&mut self) -> [&mut Vec<Arc<Rule>>; 2] {
+        match self.tier {
+            Tier::Allow => [&mut self.rules, &mut self.exceptions],
+            Tier::Ask | Tier::Deny => [&mut self.exceptions, &mut self.rules],
+        }
+    }
+
+    /// The name of the table that it stands in.
+    pub fn table(&self) -> &'static str {
+        match self.role {
+            Role::Rule => self.tier.name(),
+            Role::Private | Role::Program => "private",
+            Role::Quiet => "quiet",
+        }
+    }
+
     pub fn cite(&self, rule: &Rule) -> RuleRef {
         RuleRef {
-            tier: self.tier.name().to_owned(),
+            tier: self.table().to_owned(),
             pattern: rule.pattern.clone(),
             file: self.file.clone(),
             line: rule.line,
@@ -192,6 +269,26 @@ impl Resolved {
             || self.subagents.values().any(Self::asks_to_run)
     }
 
+    /// Whether it keeps any right from the agent's children.
+    pub fn has_private_rules(&self) -> bool {
+        self.aside.iter().any(|list| list.role == Role::Private && !list.rules.is_empty())
+    }
+
+    /// Whether it protects a repository's configuration, so that git needs the run's listener.
+    pub fn vets_git_config(&self) -> bool {
+        let mut rules = self.lists.iter().flat_map(|list| &list.rules);
+        rules.any(|rule| rule.is_vetted && !rule.any.is_empty())
+    }
+
+    pub fn env(&self) -> &EnvRules {
+        &self.env
+    }
+
+    /// The variables to set, so that tools get their settings without the tokens beside them.
+    pub fn stand_ins(&self) -> &[(String, String)] {
+        &self.stand_ins
+    }
+
     /// The rule `self`, if the policy has it.
     pub fn self_rule(&self) -> Option<RuleRef> {
         self.lists.iter().find_map(|list| {
@@ -234,8 +331,10 @@ impl Resolved {
         require(self.files.len() <= MAX_FILES, "number of files")?;
         let is_path = |file: &PathBuf| file.is_absolute() && fits(file.as_os_str().len());
         require(self.files.iter().all(is_path), "file")?;
-        let lists = self.lists.iter().chain(&self.excepts);
+        let lists = self.lists.iter().chain(&self.aside).chain(&self.excepts);
         require(lists.clone().count() <= MAX_LISTS, "list count")?;
+        require(self.lists.iter().all(List::binds_agent), "list")?;
+        require(!self.aside.iter().any(List::binds_agent), "list")?;
         for list in lists {
             require(list.lifts.is_none() || list.tier == Tier::Allow, "approval")?;
             require(fits(list.file.len()), "file")?;

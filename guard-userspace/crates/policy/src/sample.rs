@@ -72,6 +72,7 @@ impl Matcher {
                     && ours.ports.0 <= theirs.ports.1
                     && theirs.ports.0 <= ours.ports.1
             }
+            (Self::Path(ours), Self::Path(theirs)) if ours.is_apart_from(theirs) => false,
             (Self::Path(ours), Self::Path(theirs))
                 if theirs.is_literal() && ours.leads_into(&names_of(&theirs.literal_part())) =>
             {

@@ -11,6 +11,7 @@ use serde::{Deserialize, Serialize};
 
 use super::decide::Decision;
 use super::filesystem::{Filesystem, locate};
+use super::keys::Process;
 use super::pattern::{End, Matcher, Name, PathGlob, names_of};
 use super::rules::{List, Resolved, Tier};
 use super::spelling::Spelling;
@@ -158,6 +159,29 @@ impl Stack {
     pub fn of(policy: Resolved) -> Self {
         let enforcing = FLOOR | 1 << AGENT_LAYER;
         Self { layers: vec![Arc::new(policy)], enforcing, ..Self::default() }
+    }
+
+    fn with_policies(&self, change: impl Fn(&mut Resolved)) -> Self {
+        let mut stack = self.clone();
+        stack.ceiling.iter_mut().chain(&mut stack.layers).for_each(|it| change(Arc::make_mut(it)));
+        stack
+    }
+
+    /// A stack that explains what this one does to the agent's children. It can't be compiled.
+    #[must_use]
+    pub fn for_children(&self) -> Self {
+        self.with_policies(|policy| {
+            let lists = policy.lists_for(Process::Child).cloned();
+            (policy.lists, policy.aside) = (lists.collect(), Vec::new());
+        })
+    }
+
+    /// The stack without the rule that protects git's configuration.
+    #[must_use]
+    pub fn without_git_config_rule(&self) -> Self {
+        self.with_policies(|policy| {
+            policy.lists.iter_mut().for_each(|list| list.rules.retain(|rule| !rule.is_vetted));
+        })
     }
 
     /// The policy of the layer with that bit number. The floor has none.

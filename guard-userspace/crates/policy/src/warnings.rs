@@ -3,23 +3,37 @@
 use std::path::Path;
 
 use guard_common::verdict::{Op, Verdict};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use super::boundary::{LAUNCHES, WAYS_OUT};
 use super::context::Context;
+use super::keys::{Process, Role};
 use super::pattern::Matcher;
 use super::presets::preset_of_label;
 use super::rules::{Key, List, Resolved, Rule, Tier};
 use super::spelling::Spelling;
 use super::target::Target;
 use crate::rules::RuleRef;
+use crate::text::printable;
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Warning {
     pub message: String,
     /// `None` if a default or the workspace is the cause.
     pub rule: Option<RuleRef>,
 }
+
+impl Warning {
+    /// In one line, with the rule's place, or else the name of the policy.
+    pub fn describe(&self, policy: &str) -> String {
+        let place = |rule: &RuleRef| format!("{}:{}: \"{}\"", rule.file, rule.line, rule.pattern);
+        printable(&format!("{}: {}", self.rule.as_ref().map_or(policy.into(), place), self.message))
+    }
+}
+
+/// Programs that run whatever they are given.
+const INTERPRETERS: [&str; 9] =
+    ["sh", "bash", "zsh", "env", "node", "bun", "python3", "perl", "ruby"];
 
 /// Allow rules that are compared with the denies. A generated policy may have a hundred times as many.
 const MAX_COMPARED_RULES: usize = 1000;
@@ -37,10 +51,10 @@ const LAUNCHERS: &[&str] = &[
 
 impl Resolved {
     pub fn warnings(&self, context: &Context) -> Vec<Warning> {
-        let mut warnings: Vec<Warning> = Vec::new();
+        let mut warnings = self.notices();
         let mut probe = |op: Op, text: &str, why: &str| {
             let Ok(target) = Target::parse(op, text) else { return };
-            let decision = self.decide(op, &target);
+            let decision = self.decide_as(Process::Child, None, op, &target);
             // One example of each danger is enough for a rule.
             let said =
                 |known: &Warning| known.rule == decision.rule && known.message.ends_with(why);
@@ -61,6 +75,7 @@ impl Resolved {
         }
         warnings.extend(self.lists.iter().chain(&self.excepts).flat_map(unfollowed));
         warnings.extend(self.overruled());
+        warnings.extend(self.unsafe_programs());
         warnings.extend(context.warning().map(|message| Warning { message, rule: None }));
         warnings
     }
@@ -68,7 +83,13 @@ impl Resolved {
     /// The deny rule that covers all that `rule`, of a list for `key`, typically stands for.
     fn overruling(&self, key: Key, rule: &Rule) -> Option<(&List, &Rule)> {
         let deny = |sample: Target| {
-            self.first_rule(Tier::Deny, None, key, &sample.target_names(Spelling::Exact))
+            self.first_rule(
+                Process::Agent,
+                Tier::Deny,
+                None,
+                key,
+                &sample.target_names(Spelling::Exact),
+            )
         };
         let denies: Option<Vec<_>> = rule.any.iter().flat_map(Matcher::samples).map(deny).collect();
         denies?.into_iter().next()
@@ -93,6 +114,29 @@ impl Resolved {
             };
             let message = format!("it has no effect, since {} wins: {remedy}", denying.cite(deny));
             Some(Warning { message, rule: Some(list.cite(rule)) })
+        })
+    }
+
+    /// The patterns of `private.program` that any child could make use of, or that do nothing.
+    fn unsafe_programs(&self) -> impl Iterator<Item = Warning> {
+        let lists = self
+            .aside
+            .iter()
+            .filter(|it| it.role == Role::Program && preset_of_label(&it.file).is_none());
+        lists.flat_map(|list| list.rules.iter().map(move |rule| (list, rule))).filter_map(|(list, rule)| {
+            let is_interpreter = |matcher: &Matcher| {
+                let named = matches!(matcher, Matcher::Path(glob) if glob.literal_part().file_name().is_some_and(|name| INTERPRETERS.iter().any(|it| name == *it)));
+                named || INTERPRETERS.iter().any(|it| matcher.covers(&Target::file(format!("/usr/bin/{it}")), true))
+            };
+            let is_writable = |sample| self.decide_as(Process::Child, None, Op::Write, &sample).verdict == Some(Verdict::Allow);
+            let message = if rule.any.iter().any(is_interpreter) {
+                "it names an interpreter, so whatever the agent has that run keeps the private rights"
+            } else if rule.any.iter().flat_map(Matcher::samples).any(is_writable) {
+                "it has no effect where the agent's children can write"
+            } else {
+                return None;
+            };
+            Some(Warning { message: message.into(), rule: Some(list.cite(rule)) })
         })
     }
 

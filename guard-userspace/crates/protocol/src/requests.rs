@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::approvals::{self, Owner};
 use crate::events::Event;
-use guard_policy::{Addition, Context, Key, Resolved};
+use guard_policy::{Addition, Context, Discovery, EnvRules, Key, Resolved};
 
 /// The longest request. It fits the largest policy.
 pub const MAX_REQUEST_BYTES: usize = 16 << 20;
@@ -34,14 +34,49 @@ pub struct Recipe {
     pub personal: bool,
 }
 
-/// Whether a run has a listener, which keeps a command's shell from seeing that it waits.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// The calls that a run's listener holds. With neither, the run has none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Listening {
+    /// So that a command's shell doesn't see that it waits for an answer.
+    pub execs: bool,
+    /// So that git can make harmless changes to its configuration.
+    pub git: bool,
+}
+
+impl Listening {
+    /// What an agent needs under this policy.
+    pub fn needed_by(policy: &Resolved) -> Self {
+        Self { execs: policy.asks_to_run(), git: !policy.audits() && policy.vets_git_config() }
+    }
+}
+
+/// What must be done to a guarded process before it runs its command.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Briefing {
+    /// Whether any layer enforces. If none does, no program may notice the guard.
+    pub enforcing: bool,
+    /// Those of each layer that enforces.
+    pub env: Vec<EnvRules>,
+    pub variables: Vec<(String, String)>,
+}
+
+/// The answer to [`Request::Run`].
+#[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Listener {
-    /// Not yet. If the policy needs one, the controller says so and guards nothing.
-    OnDemand,
-    Running,
-    Absent,
+pub enum Started {
+    /// The serial follows as a second answer, and then the events.
+    Guarded(Briefing),
+    /// Nothing is guarded. The command must be started again, with this listener.
+    Needs(Listening),
+}
+
+/// The answer to [`AgentRequest::Subagent`]. A running agent may have the first release's program,
+/// which knows only the first form.
+#[derive(Debug, Serialize, Deserialize)]
+#[serde(untagged)]
+pub enum Entered {
+    Path(String),
+    WithEnv(String, Vec<EnvRules>),
 }
 
 /// What `run` and `attach` have in common.
@@ -54,7 +89,9 @@ pub struct NewAgent {
     pub recipe: Recipe,
     /// Where the user's own policy and records of trust really lie. The agent may not write there.
     pub protected: Vec<PathBuf>,
-    pub listener: Listener,
+    pub listening: Listening,
+    /// Whether the client would start the command again, if the policy needs another listener.
+    pub may_restart: bool,
     /// The policy's file, which `reload` reads again if root gave it and owns it.
     pub file: Option<PathBuf>,
     pub context: Context,
@@ -93,8 +130,7 @@ impl Filter {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Request {
-    /// Guards a child of the caller, or of its listener. The answer is its serial, and then its
-    /// events follow; or nothing, if it must be started again with a listener.
+    /// Guards a child of the caller, or of its listener. The answer is a [`Started`].
     Run {
         agent: NewAgent,
         child: u32,
@@ -120,6 +156,12 @@ pub enum Request {
     Stack {
         id: String,
         subagent: Option<String>,
+    },
+    /// Whether the rule that protects git's configuration is all that keeps this process from
+    /// replacing the file `config` by `config.lock`.
+    MayReplaceConfig {
+        pid: u32,
+        config: PathBuf,
     },
     /// Root's policies.
     Reload,
@@ -167,10 +209,12 @@ pub enum Request {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum AgentRequest {
-    /// Moves the caller into a subagent. The answer is the subagent's path.
+    /// Moves the caller into a subagent. The answer is an [`Entered`].
     Subagent(NewSubagent),
     /// What the caller's policies were resolved for.
     Context,
+    /// What was found at the agent's launch.
+    Found,
     Denials,
 }
 
@@ -197,6 +241,7 @@ pub struct Launched {
     pub uid: u32,
     pub context: Context,
     pub recipe: Recipe,
+    pub discovery: Option<Arc<Discovery>>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -76,6 +76,10 @@ impl Process {
         })
     }
 
+    pub fn stat(&self) -> io::Result<procfs_core::process::Stat> {
+        self.examine(|pid| parse_proc(format!("/proc/{pid}/stat")))
+    }
+
     pub fn signal(&self, signal: Signal) -> io::Result<()> {
         Ok(pidfd_send_signal(&self.fd, signal)?)
     }
@@ -85,4 +89,30 @@ impl AsFd for Process {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
     }
+}
+
+/// Returns the child's pid. The child drops `parents`, does `work`, and exits with its result.
+/// It is for a process with no other thread.
+pub fn fork<T>(parents: T, work: impl FnOnce() -> u8) -> std::io::Result<(i32, T)> {
+    // SAFETY: the caller has no other thread, unless one hangs in a system call, so the child may do anything.
+    match unsafe { libc::fork() } {
+        -1 => Err(std::io::Error::last_os_error()),
+        0 => {
+            drop(parents);
+            let status = work();
+            // SAFETY: this ends the process, without the parent's clean-up.
+            unsafe { libc::_exit(status.into()) }
+        }
+        pid => Ok((pid, parents)),
+    }
+}
+
+/// In a child of [`fork`]: closes all that was inherited but `kept`, which the standard streams become.
+pub fn keep_only(kept: std::os::fd::OwnedFd) -> std::io::Result<std::fs::File> {
+    use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+    dup2_stdin(&kept).and(dup2_stdout(&kept)).and(dup2_stderr(&kept))?;
+    drop(kept);
+    // SAFETY: the child ends with `_exit`, and uses none of its parent's descriptors until then.
+    unsafe { libc::syscall(libc::SYS_close_range, 3, u32::MAX, 0) };
+    Ok(rustix::io::dup(rustix::stdio::stdout())?.into())
 }

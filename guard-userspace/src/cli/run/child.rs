@@ -1,24 +1,28 @@
 //! The command's process. It exists before it is guarded, and runs nothing until it is.
 
-use std::io::{self, ErrorKind, PipeReader, PipeWriter, Read, Write};
+use std::io::{self, BufRead, BufReader, ErrorKind, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, BorrowedFd};
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::path::Path;
 use std::process::{Command, ExitStatus};
 
 use anyhow::{Context, anyhow};
 use guard_policy::text::warn;
+use guard_protocol::requests::Listening;
 use guard_sys::process::Process;
+use guard_sys::process::fork;
 use guard_sys::users::{User, become_user};
 use rustix::process::{Gid, Pid, Signal, WaitOptions, getpgrp, getpid, kill_process, waitpid};
 use rustix::termios::tcgetpgrp;
 use rustix::thread::set_no_new_privs;
 
 use super::FAILED;
+use super::environment::Start;
 use super::listener::Listener;
 
 pub struct Child {
     process: Process,
-    /// A byte lets it go on. If this closes first, it exits.
+    /// A line with its [`Start`] lets it go on. If this closes first, it exits.
     gate: PipeWriter,
     /// Its wait statuses, if a listener is its parent.
     statuses: Option<PipeReader>,
@@ -38,31 +42,22 @@ fn identity(user: Option<&User>) -> io::Result<Identity<'_>> {
     user.map(|user| user.groups().map(|groups| (user, groups))).transpose()
 }
 
-/// Gives up root and the means to gain privileges. The process has only this thread.
+/// Gives up root. The process has only this thread.
 fn confine(identity: Identity) -> io::Result<()> {
-    if let Some((user, groups)) = identity {
-        become_user(user.uid, user.gid, &groups)?;
-    }
-    Ok(set_no_new_privs(true)?)
+    identity.map_or(Ok(()), |(user, groups)| become_user(user.uid, user.gid, &groups))
 }
 
-fn wait_and_exec(mut gate: PipeReader, mut command: Command) -> u8 {
-    if gate.read_exact(&mut [0]).is_ok() { exec(&mut command) } else { FAILED }
-}
-
-/// Returns the child's pid. The child drops `parents`, does `work`, and exits with its result.
-fn fork<T>(parents: T, work: impl FnOnce() -> u8) -> io::Result<(i32, T)> {
-    // SAFETY: `run` has no other thread by now, so the child may do anything.
-    match unsafe { libc::fork() } {
-        -1 => Err(io::Error::last_os_error()),
-        0 => {
-            drop(parents);
-            let status = work();
-            // SAFETY: this ends the process, without the parent's clean-up.
-            unsafe { libc::_exit(status.into()) }
-        }
-        pid => Ok((pid, parents)),
+fn wait_and_exec(gate: PipeReader, mut command: Command) -> u8 {
+    let line = BufReader::new(gate).lines().next().and_then(Result::ok).unwrap_or_default();
+    let Ok(start) = serde_json::from_str::<Start>(&line) else { return FAILED };
+    if start.no_new_privs
+        && let Err(error) = set_no_new_privs(true)
+    {
+        warn(&format!("dropping privileges: {error}"));
+        return FAILED;
     }
+    start.apply(&mut command);
+    exec(&mut command)
 }
 
 fn read_number(pipe: &mut PipeReader) -> io::Result<i32> {
@@ -81,13 +76,20 @@ impl Child {
         Ok(Self { process: Process::open(pid as u32)?, gate, statuses: None })
     }
 
-    pub fn fork_below_listener(command: Command, user: Option<&User>) -> anyhow::Result<Self> {
+    pub fn fork_below_listener(
+        command: Command,
+        user: Option<&User>,
+        calls: Listening,
+        workspace: Option<&Path>,
+    ) -> anyhow::Result<Self> {
         let (identity, (waiting, gate), (statuses, told)) =
             (identity(user)?, io::pipe()?, io::pipe()?);
         let listen = || {
             confine(identity)?;
+            set_no_new_privs(true)?;
             // The command must not be able to answer for its own execs.
-            let (pid, listener) = fork(Listener::new(told)?, || wait_and_exec(waiting, command))?;
+            let (pid, listener) =
+                fork(Listener::new(told, calls, workspace)?, || wait_and_exec(waiting, command))?;
             listener.serve(pid)
         };
         let exit_with_errno =
@@ -107,8 +109,10 @@ impl Child {
         self.process.pid()
     }
 
-    pub fn release(&mut self) -> anyhow::Result<()> {
-        self.gate.write_all(&[0]).context("the command's process has gone")
+    pub fn release(&mut self, start: &Start) -> anyhow::Result<()> {
+        self.gate
+            .write_all((serde_json::to_string(start)? + "\n").as_bytes())
+            .context("the command's process has gone")
     }
 
     /// Ends a child that was never released.
@@ -143,7 +147,7 @@ impl Child {
             Some(Err(_)) => {
                 self.signal(libc::SIGKILL);
                 anyhow::bail!(
-                    "the run's listener was killed. No program can start without it, so the command was killed too"
+                    "the run's listener was killed. The calls that it held can only fail now, so the command was killed too"
                 );
             }
             None => {

@@ -60,7 +60,14 @@ fn is_held(pid: i32) -> Option<bool> {
     )
 }
 
-fn stderr_of(pid: i32) -> Option<OwnedFd> {
+/// A full pipe must not hold up every other call, so then nothing is said.
+pub fn tell(stderr: &OwnedFd, text: &str) {
+    if poll(&mut [PollFd::new(stderr, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1) {
+        let _ = rustix::io::write(stderr, text.as_bytes());
+    }
+}
+
+pub fn stderr_of(pid: i32) -> Option<OwnedFd> {
     let process = pidfd_open(Pid::from_raw(pid)?, PidfdFlags::empty()).ok()?;
     pidfd_getfd(process, 2, PidfdGetfdFlags::empty()).ok()
 }
@@ -86,10 +93,7 @@ impl Tracer {
     pub fn died(&mut self, pid: i32, signal: Option<i32>) {
         let stderr = self.0.remove(&pid).and_then(|held| held.stderr);
         let Some(stderr) = stderr.filter(|_| signal == Some(SIGKILL)) else { return };
-        // A full pipe must not hold up every other exec.
-        if poll(&mut [PollFd::new(&stderr, PollFlags::OUT)], Some(&Timespec::default())) == Ok(1) {
-            let _ = rustix::io::write(&stderr, NOT_APPROVED.as_bytes());
-        }
+        tell(&stderr, NOT_APPROVED);
     }
 
     /// Lets go of those that are no longer held. Returns how soon to call this again.

@@ -1,20 +1,24 @@
 //! A run's listener: the command's parent, outside the guard, until the agent's last process ends.
 //!
 //! It is an ancestor of them all, as Yama asks of a tracer. It needs neither the controller nor
-//! `run`, so unasked commands go on starting when those have gone.
+//! `run`, so the agent's calls go on to the kernel when those have gone.
 
 use std::convert::Infallible;
 use std::io::{self, PipeWriter, Write};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::path::{Path, PathBuf};
 
+use guard_protocol::requests::Listening;
 use rustix::event::{PollFd, PollFlags, poll};
 
+use super::git;
 use super::hide::Tracer;
-use super::seccomp::Execs;
+use super::seccomp::{Calls, Kind};
 use super::signals;
 
 pub struct Listener {
-    execs: Execs,
+    calls: Calls,
+    workspace: Option<PathBuf>,
     /// Takes each wait status of the command to `run`.
     statuses: PipeWriter,
 }
@@ -47,9 +51,17 @@ fn peek() -> io::Result<Option<libc::siginfo_t>> {
 
 impl Listener {
     /// Called before the command's process is forked, which inherits the filter.
-    pub fn new(statuses: PipeWriter) -> io::Result<Self> {
+    pub fn new(
+        statuses: PipeWriter,
+        held: Listening,
+        workspace: Option<&Path>,
+    ) -> io::Result<Self> {
         rustix::process::set_child_subreaper(Some(rustix::process::getpid()))?;
-        Ok(Self { execs: Execs::intercept()?, statuses })
+        Ok(Self {
+            calls: Calls::intercept(held)?,
+            workspace: workspace.map(PathBuf::from),
+            statuses,
+        })
     }
 
     /// Tells `run` the command's pid, and ends with ECHILD when no process is left.
@@ -60,7 +72,7 @@ impl Listener {
         let _ = (std::env::set_current_dir("/"), rustix::thread::set_name(c"guard-listener"));
         self.statuses.write_all(&command.to_ne_bytes())?;
         close_others([
-            self.execs.as_fd().as_raw_fd(),
+            self.calls.as_fd().as_raw_fd(),
             self.statuses.as_raw_fd(),
             children.as_raw_fd(),
         ]);
@@ -75,13 +87,16 @@ impl Listener {
             }
             let pause = tracer.release().and_then(|pause| pause.try_into().ok());
             let mut fds =
-                [PollFd::new(&self.execs, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
+                [PollFd::new(&self.calls, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut fds, pause.as_ref()))?;
             if fds[0].revents().contains(PollFlags::IN)
-                && let Some(exec) = self.execs.receive()
+                && let Some(call) = self.calls.receive()
             {
-                tracer.follow(exec.thread);
-                self.execs.resume(exec);
+                if call.kind == Kind::Exec {
+                    tracer.follow(call.thread);
+                }
+                let is_done = git::serve(&self.calls, &call, self.workspace.as_deref());
+                self.calls.answer(call, is_done);
             }
             while signals::next(children).is_some() {}
         }

@@ -1,6 +1,8 @@
 //! `agent-guard run`.
 
 mod child;
+mod environment;
+mod git;
 mod hide;
 mod listener;
 mod reporter;
@@ -13,18 +15,21 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow, bail, ensure};
 
 use self::child::Child;
+use self::environment::Start;
 use self::reporter::Reporter;
 use super::choice::{self, Choice, discover, new_agent};
+use super::launch::Launch;
 use super::options::{as_default_workspace, is_root, named_user};
 use guard_controller::daemon::transient::{Transient, connect_or_start};
 use guard_controller::kernel::Survey;
-use guard_policy::preset_for_command;
-use guard_policy::text::warn;
+use guard_policy::text::{printable, warn};
+use guard_policy::{NO_WORKSPACE, preset_for_command};
 use guard_protocol::requests::{
-    AgentRequest, Listener, NewAgent, NewSubagent, Request, is_id_char,
+    AgentRequest, Briefing, Entered, Listening, NewAgent, NewSubagent, PolicyChoice, Reply,
+    Request, Started, is_id_char,
 };
 use guard_protocol::{Client, Refused};
 use guard_sys::users::User;
@@ -99,31 +104,48 @@ impl Args {
             ),
         };
         let id = self.agent.clone().unwrap_or_else(from_name);
-        new_agent(id, recipe, user, discover(home, workspace.as_deref())?)
+        let context = discover(home, workspace.as_deref())?;
+        if let Some(root) = context
+            .repository()
+            .filter(|&it| self.workspace.is_none() && Some(it) != context.workspace.as_deref())
+        {
+            let root = root.to_string_lossy();
+            let quoted = shlex::try_quote(&root)?;
+            warn(&printable(&format!(
+                "the agent can change only this directory of the repository; for all of it, pass --workspace {quoted}"
+            )));
+        }
+        let launch = Launch { program: Some(self.command[0].clone()), ..Launch::of_caller() };
+        let discovery = launch.discover(user, &context)?;
+        new_agent(id, recipe, user, context, Some(discovery))
     }
 }
 
 fn subagent(args: &Args, id: String) -> anyhow::Result<ExitCode> {
     let mut client = Client::connect_as_agent()?;
-    let choose = |spec| choice::for_subagent(spec, || client.call(&AgentRequest::Context));
+    let choose = |spec| choice::for_subagent(spec, &mut client);
     let policy = args.choice.policy.as_deref().map(choose).transpose()?;
     let new = NewSubagent { id, kind: args.kind.clone(), policy, audit: args.audit };
-    let path: String = client.call(&AgentRequest::Subagent(new))?;
-    Ok(child::exec(args.command().env("AGENT_GUARD_SUBAGENT", path)).into())
+    let (path, env) = match client.call(&AgentRequest::Subagent(new))? {
+        Entered::Path(path) => (path, Vec::new()),
+        Entered::WithEnv(path, env) => (path, env),
+    };
+    let mut command = args.command();
+    Start::of(&Briefing { env, ..Briefing::default() }).apply(&mut command);
+    Ok(child::exec(command.env("AGENT_GUARD_SUBAGENT", path)).into())
 }
 
-/// Has the child guarded. Returns the connection that its events come on, and its serial; or
-/// nothing, if it needs a listener. `controller` is one that had to be started for this.
+/// Asks for the child to be guarded. `controller` is one that had to be started for this.
 fn guard(
-    agent: NewAgent,
+    agent: &NewAgent,
     child: &Child,
     controller: &mut Option<Transient>,
-) -> anyhow::Result<Option<(Client, u32)>> {
-    let request = Request::Run { agent, child: child.pid() };
+) -> anyhow::Result<(Client, Started)> {
+    let request = Request::Run { agent: agent.clone(), child: child.pid() };
     let attempt = |controller: &mut Option<Transient>| {
         let (mut client, started) = connect_or_start()?;
         *controller = started.or(controller.take());
-        anyhow::Ok(client.call::<Option<u32>>(&request).map(|serial| serial.map(|it| (client, it))))
+        anyhow::Ok(client.call(&request).map(|started| (client, started)))
     };
     match attempt(controller)? {
         // The controller of another run may have been about to exit.
@@ -132,36 +154,67 @@ fn guard(
     }
 }
 
-/// Most policies hold no command, and the controller knows which do. So a listener comes on demand.
+/// Only the controller knows what a named policy needs. A wrong guess costs a second start.
+fn likely_listener(agent: &NewAgent) -> Listening {
+    match &agent.policy {
+        _ if agent.audit => Listening::default(),
+        PolicyChoice::Given(policy) => Listening::needed_by(policy),
+        PolicyChoice::Named(_) => Listening { execs: false, git: agent.context.git_dir.is_some() },
+    }
+}
+
+/// Returns the guarded child, and the connection that its events come on with its serial.
 fn start(
     mut agent: NewAgent,
     command: impl Fn() -> Command,
     user: Option<&User>,
     controller: &mut Option<Transient>,
-) -> anyhow::Result<(Child, (Client, u32))> {
-    let child = Child::fork(command(), user)?;
-    if let Some(link) =
-        guard(NewAgent { listener: Listener::OnDemand, ..agent.clone() }, &child, controller)?
-    {
-        return Ok((child, link));
+) -> anyhow::Result<(Child, Briefing, (Client, u32))> {
+    (agent.listening, agent.may_restart) = (likely_listener(&agent), true);
+    loop {
+        let (wanted, workspace) = (agent.listening, agent.context.workspace.as_deref());
+        let below = (wanted != Listening::default())
+            .then(|| Child::fork_below_listener(command(), user, wanted, workspace));
+        let child = match below {
+            Some(Ok(child)) => child,
+            Some(Err(error)) => {
+                if !agent.may_restart && wanted.execs {
+                    warn(&format!(
+                        "a shell with job control will take an asked command for a stopped job: {error:#}"
+                    ));
+                }
+                if !agent.may_restart && wanted.git {
+                    warn(&format!("git can't save a remote or a branch's upstream: {error:#}"));
+                }
+                agent.listening = Listening::default();
+                Child::fork(command(), user)?
+            }
+            None => Child::fork(command(), user)?,
+        };
+        match guard(&agent, &child, controller)? {
+            (mut client, Started::Guarded(briefing)) => {
+                let Reply::Done(serial) = client.receive()? else {
+                    bail!("the controller is of another version")
+                };
+                return Ok((child, briefing, (client, serde_json::from_value(serial)?)));
+            }
+            (_, Started::Needs(needed)) => (agent.listening, agent.may_restart) = (needed, false),
+        }
+        child.abandon();
     }
-    child.abandon();
-    agent.listener = Listener::Running;
-    let child = Child::fork_below_listener(command(), user).or_else(|error| {
-        warn(&format!(
-            "a shell with job control will take an asked command for a stopped job: {error:#}"
-        ));
-        agent.listener = Listener::Absent;
-        Child::fork(command(), user)
-    })?;
-    let link = guard(agent, &child, controller)?.context("the controller is of another version")?;
-    Ok((child, link))
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if let Some(id) = args.subagent.clone() {
         return subagent(&args, id);
     }
+    launch(&args).map_err(|error| match format!("{error:#}").contains(NO_WORKSPACE) {
+        true => anyhow!("Change to a project's directory. The workspace can't be your home directory or above, unless --workspace names it."),
+        false => error,
+    })
+}
+
+fn launch(args: &Args) -> anyhow::Result<ExitCode> {
     let user = args.other_user()?;
     let home = match (&user, std::env::var_os("HOME").map(PathBuf::from)) {
         (Some(user), _) => user.home.clone(),
@@ -185,10 +238,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         command
     };
     let (workspace, mut controller) = (agent.context.workspace.clone(), None);
-    let (mut child, link) = start(agent, command, user.as_ref(), &mut controller)
+    let (mut child, briefing, link) = start(agent, command, user.as_ref(), &mut controller)
         .inspect_err(|_| controller.take().into_iter().for_each(|it| it.release(true)))?;
     workspace.as_deref().into_iter().for_each(Survey::warn_about);
+    environment::name_secrets(&briefing, &home, user.as_ref());
     let signals = signals::catch_for_command()?;
-    child.release()?;
+    child.release(&Start::of(&briefing))?;
     supervise::supervise(child, &signals, link, controller, reporter).map(Into::into)
 }

@@ -1,5 +1,6 @@
 //! Shows a run's denials, and writes them to its events file.
 
+use std::collections::HashSet;
 use std::fs::File;
 use std::io::{IsTerminal, Write};
 use std::path::Path;
@@ -12,11 +13,16 @@ use super::summary::closing;
 use guard_policy::text::warn;
 use guard_protocol::events::{Event, Summary};
 
+/// The rest are in the summary.
+const MAX_TOLD: usize = 20;
+
 pub struct Reporter {
     file: Option<File>,
     /// Denials are held back while the command has the terminal.
     summary: Option<Summary>,
     seen: u64,
+    /// The files for which the person has heard that git was refused.
+    told: HashSet<String>,
 }
 
 /// Whether a line on the terminal would disturb no full-screen program.
@@ -31,7 +37,7 @@ impl Reporter {
             file.with_context(|| format!("opening {}", path.display()))
         };
         let summary = std::io::stderr().is_terminal().then(Summary::default);
-        Ok(Self { file: path.map(open).transpose()?, summary, seen: 0 })
+        Ok(Self { file: path.map(open).transpose()?, summary, seen: 0, told: HashSet::new() })
     }
 
     pub fn report(&mut self, event: &Event) {
@@ -42,6 +48,21 @@ impl Reporter {
                 warn(&format!("the events file is incomplete: {error}"));
                 self.file = None;
             }
+        }
+        // git often exits 0 after a refusal, and leaves a file as it was.
+        let is_gits = event.exe.ends_with("/git")
+            && event.verdict == Verdict::Deny.name()
+            && event.target.starts_with('/');
+        if is_gits
+            && self.summary.is_some()
+            && self.told.len() < MAX_TOLD
+            && self.told.insert(event.target.clone())
+        {
+            // A full-screen program has the terminal leave out the carriage return.
+            eprint!(
+                "\r\nagent-guard: git was refused, and may not say so: {}\r\n",
+                event.describe()
+            );
         }
         match &mut self.summary {
             // The person must hear of a question while it can still be answered.

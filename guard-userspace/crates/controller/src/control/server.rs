@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use guard_protocol::requests::{AgentRequest, Filter, Reply, Request};
+use guard_protocol::requests::{AgentRequest, Filter, Reply, Request, Started};
 use serde::Serialize;
 use tokio::net::UnixListener;
 use tokio::sync::mpsc;
@@ -107,6 +107,7 @@ impl Server {
                         .await?,
                 ),
                 AgentRequest::Context => done(self.controller.lock().context_of(caller)?),
+                AgentRequest::Found => done(self.controller.lock().found_for(caller)?),
                 AgentRequest::Denials => done(self.controller.denials_of(caller).await?),
             };
             connection.send(&reply?).await?;
@@ -132,13 +133,15 @@ impl Server {
             Request::Run { agent, child } => {
                 let started =
                     while_connected(connection, controller.start(caller, agent, child)).await?;
-                let Some((serial, notices)) = started else {
-                    return connection.send(&done(())?).await;
+                let (serial, briefing, notices) = match started {
+                    Ok(started) => started,
+                    Err(needed) => return connection.send(&done(Started::Needs(needed))?).await,
                 };
                 drop(portion);
                 for notice in notices {
                     connection.send(&Reply::Notice(notice)).await?;
                 }
+                connection.send(&done(Started::Guarded(briefing))?).await?;
                 return self.follow_run(connection, caller, serial).await;
             }
             Request::Resume { serial } => return self.follow_run(connection, caller, serial).await,
@@ -154,6 +157,10 @@ impl Server {
                         controller.lock().stack_of(uid, &id, subagent)
                     })
                     .await;
+            }
+            Request::MayReplaceConfig { pid, config } => {
+                let answer = move || controller.may_replace_config(uid, pid, &config);
+                return self.send_long(connection, uid, answer).await;
             }
             Request::Approvals(call) => done(controller.shared.approvals.handle(uid, call).await?),
             Request::Attach { agent, cgroup } => {

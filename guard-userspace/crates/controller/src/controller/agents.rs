@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
-use guard_protocol::requests::{Listener, NewAgent, check_id};
+use guard_policy::Addition;
+use guard_protocol::requests::{Briefing, Listening, NewAgent, check_id};
 use guard_sys::cgroup::Cgroup;
 use guard_sys::mounts::{is_arranged_by_root, namespace_of};
 use guard_sys::process::{Process, cgroup_of};
@@ -14,10 +15,12 @@ use guard_sys::users::User;
 use super::lifecycle::{Built, NewScope};
 use super::policies::Policies;
 use super::{Caller, Controller, Handle};
+use crate::kernel::marks;
 use crate::library::is_roots;
 use crate::scopes::Agent;
 use crate::scopes::grants::{Grants, Marks};
-use crate::scopes::records::{AgentRecord, Launch, Layer, Record, Role};
+use crate::scopes::records::{AgentRecord, Extension, Launch, Layer, Record, Role};
+use crate::scopes::running::mark_own;
 use crate::scopes::stack::{self, Below};
 use crate::tables::Purpose;
 
@@ -43,7 +46,7 @@ impl Handle {
         let user = self.look_up(uid, "the user database", move || User::with_uid(uid)).await?;
         let NewAgent { id, context, program, events, recipe, protected, .. } = new;
         let policies = self.lock().policies.clone();
-        let (mut layer, notices) =
+        let (mut layer, mut notices) =
             self.layer(&policies, new.policy, new.additions, &user, &context).await?;
         layer.audit = new.audit;
         if caller.uid == 0 && layer.source.is_none() {
@@ -55,14 +58,20 @@ impl Handle {
                 .filter(|_| is_roots)
                 .and_then(|file| file.into_os_string().into_string().ok());
         }
-        layer.extension.take_if(|_| layer.source.is_none());
-        let ceiling = self.ceiling(&policies, &user, &context, caller.uid != 0).await?;
+        let discovery = layer.discovery().cloned();
+        if layer.source.is_none() {
+            layer.extension =
+                Extension::of("", Vec::from_iter(discovery.clone().map(Addition::from)));
+        }
+        notices.extend(layer.policy.notices().iter().map(|it| it.describe(layer.policy.name())));
+        let ceiling =
+            self.ceiling(&policies, &user, (&context, discovery), caller.uid != 0).await?;
         // The program can be run despite every default, the ceiling's too. So under a ceiling
         // only root may name it, and others get the controller's own.
         let trusted = caller.uid == 0 || ceiling.is_none();
         let program = if trusted { program } else { std::env::current_exe().ok() };
         let (attached, namespaces, frozen) = (false, Vec::new(), None);
-        let has_listener = new.listener == Listener::Running;
+        let has_listener = new.listening.execs;
         let launch = Some(Launch { uid: caller.uid, recipe, protected, has_listener });
         let record = AgentRecord {
             user,
@@ -74,6 +83,7 @@ impl Handle {
             events,
             frozen,
             launch,
+            is_marked: true,
         };
         Ok(Candidate { id, record, layer, policies, notices })
     }
@@ -101,33 +111,41 @@ impl Handle {
         Ok(NewScope { id, role, layer: Some(layer), built: Built { stack, table }, agent })
     }
 
-    /// Guards a child of the caller, which waits for that. Returns its serial, and any warnings;
-    /// or nothing, if the caller has yet to start a listener.
+    /// Guards a child of the caller, which waits for that. Returns its serial, its briefing and any
+    /// warnings; or the listener that the caller must start first.
     pub async fn start(
         &self,
         caller: &Caller,
         new: NewAgent,
         child: u32,
-    ) -> anyhow::Result<Option<(u32, Vec<String>)>> {
+    ) -> anyhow::Result<Result<(u32, Briefing, Vec<String>), Listening>> {
         let child = Process::open(child).context("finding the command's process")?;
         self.lock().require_own_child(caller, &child)?;
         let is_host = self.lock().mounts.is_host(child.examine(namespace_of)?);
         let own_mounts = (!is_host && child.examine(is_arranged_by_root)?).then_some(&child);
         loop {
             let candidate = self.validate(caller, new.clone()).await?;
-            if new.listener == Listener::OnDemand
-                && !new.audit
-                && candidate.layer.policy.asks_to_run()
-            {
-                return Ok(None);
+            let needed = if new.audit {
+                Listening::default()
+            } else {
+                Listening::needed_by(&candidate.layer.policy)
+            };
+            if new.may_restart && new.listening != needed {
+                return Ok(Err(needed));
             }
-            let (generation, notices) = (candidate.policies.generation, candidate.notices.clone());
+            let (generation, mut notices) =
+                (candidate.policies.generation, candidate.notices.clone());
             let scope = self.prepare(candidate, own_mounts).await?;
+            let briefing = stack::briefing(&scope.built.stack, 0);
             let mut controller = self.lock();
             // A reload that came meanwhile didn't know of this agent.
             if controller.policies.generation == generation {
                 controller.follow_mounts(own_mounts)?;
-                return Ok(Some((controller.guard_child(caller, &child, scope)?, notices)));
+                let serial = controller.guard_child(caller, &child, scope)?;
+                if !marks::set(&child, true) {
+                    notices.push("the guard has no room to mark the agent's process, so it has no [private] rights".into());
+                }
+                return Ok(Ok((serial, briefing, notices)));
             }
         }
     }
@@ -148,7 +166,11 @@ impl Handle {
         loop {
             let mut candidate = self.validate(caller, new.clone()).await?;
             candidate.record.attached = true;
-            let (generation, notices) = (candidate.policies.generation, candidate.notices.clone());
+            let (generation, mut notices) =
+                (candidate.policies.generation, candidate.notices.clone());
+            if candidate.layer.policy.env().drops_any() {
+                notices.push("`attach` starts no process, so env.drop has no effect: unset those variables in the unit".into());
+            }
             let user = candidate.record.user.clone();
             let earlier = self.lock().earlier_attachment(&cgroup, &new.id, &user)?;
             if let Some(agent) = earlier {
@@ -164,7 +186,9 @@ impl Handle {
             {
                 controller.follow_mounts(first.as_ref())?;
                 let serial = controller.kernel.serials.next()?;
-                return controller.add(serial, cgroup, scope, true).map(|()| notices);
+                controller.add(serial, cgroup.clone(), scope, true)?;
+                mark_own(&cgroup, &controller.scopes[serial].stack, true);
+                return Ok(notices);
             }
         }
     }

@@ -7,6 +7,7 @@ mod agents;
 mod allow;
 mod asking;
 mod events;
+mod git;
 mod health;
 mod lifecycle;
 mod mounts;

@@ -6,9 +6,9 @@ use std::sync::Arc;
 
 use anyhow::Context;
 use guard_common::maps::{Admission, AdmissionKey};
-use guard_common::report::Reason;
+use guard_common::report::{Reason, flag};
 use guard_common::verdict::{Op, Verdict};
-use guard_policy::{Stack, Target};
+use guard_policy::{Process as ProcessKind, Resolved, Stack, Target};
 use guard_protocol::events::Event;
 use guard_protocol::paths;
 use guard_protocol::services::Service;
@@ -17,7 +17,7 @@ use guard_sys::process::Process;
 use super::services::Services;
 use super::{Controller, Handle};
 use crate::approvals::{ActiveApproval, Subject};
-use crate::kernel::{AdmissionMap, Decoded, Redirects};
+use crate::kernel::{AdmissionMap, Decoded, Redirects, marks};
 use crate::names::{Admissions, Approval, Blame, Host, Names, Objection, ScopeId};
 use crate::reports::advice::Refusal;
 use crate::reports::describe;
@@ -77,6 +77,17 @@ impl Admissions for AdmissionMap {
 fn approval(active: &ActiveApproval) -> Option<Approval> {
     let Subject::Connect { target } = &active.subject else { return None };
     Approval::new(&active.id, target, deadline(active.expires), active.once)
+}
+
+/// Whether each layer either allows the name in `target`, or wants no event for its look-up.
+fn is_quiet(stack: &Stack, target: &str) -> bool {
+    let host =
+        Target::Host { name: target.rsplit_once(':').unwrap_or_default().0.into(), port: 443 };
+    let objects = |(_, policy): &(usize, &Resolved)| {
+        policy.decide(Op::Connect, &host).verdict != Some(Verdict::Allow)
+    };
+    let mut objectors = stack.policies().filter(objects).peekable();
+    objectors.peek().is_some() && objectors.all(|(_, policy)| policy.is_quiet_about(&host))
 }
 
 impl Handle {
@@ -194,6 +205,13 @@ impl Controller {
         if let Some((blame, policy)) = blames.min_by_key(|(blame, _)| blame.rule.is_none()) {
             (event.target, event.rule, event.reason) = (blame.target, blame.rule, blame.reason);
             (event.policy, event.policy_hash) = (policy.name().into(), policy.hash().into());
+            if event.rule.is_none()
+                && !report.has(flag::OWN)
+                && let Ok(host) = Target::parse(Op::Connect, &event.target)
+            {
+                let rule = policy.decide_as(ProcessKind::Child, None, Op::Connect, &host).rule;
+                event.rule = rule.filter(|rule| rule.tier == "private");
+            }
         }
     }
 
@@ -207,17 +225,22 @@ impl Controller {
             it.cgroup(&self.shared.cgroup_root)
                 .is_ok_and(|at| at.starts_with(&scope.record.cgroup.path))
         };
+        let process = Process::open(pid).ok().filter(is_inside);
+        let is_own = process.as_ref().is_some_and(marks::is_own);
+        if is_own && is_quiet(&scope.stack, &target) {
+            return;
+        }
         let (mut uid, mut exe) = (event.uid, String::new());
-        if let Some(status) =
-            Process::open(pid).ok().filter(is_inside).and_then(|it| it.status().ok())
-        {
+        if let Some(status) = process.and_then(|it| it.status().ok()) {
             let path = std::fs::read_link(format!("/proc/{pid}/exe")).unwrap_or_default();
             (uid, exe) = (
                 status.uids[0],
                 guard_policy::text::from_bytes(path.as_os_str().as_encoded_bytes()),
             );
         }
-        let mut event = Event { pid, uid, exe, target, rule, reason, ..event };
+        let process =
+            Some(if is_own { ProcessKind::Agent } else { ProcessKind::Child }.name().into());
+        let mut event = Event { pid, uid, exe, target, rule, reason, process, ..event };
         let refusal =
             Refusal { scopes: &self.scopes, serial, stack: &scope.stack, layers: 1 << layer };
         refusal.advise(Op::Connect, None, &mut event);

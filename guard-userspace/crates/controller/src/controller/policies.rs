@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::{Context as _, ensure};
-use guard_policy::{self as policy, Addition, Context, Floor, Parsed, Resolved};
+use guard_policy::{self as policy, Addition, Context, Discovery, Floor, Parsed, Resolved};
 use guard_protocol::jobs::AsCeiling;
 use guard_protocol::requests::PolicyChoice;
 use guard_sys::users::User;
@@ -94,16 +94,14 @@ impl Handle {
         &self,
         policies: &Policies,
         user: &User,
-        context: &Context,
+        (context, discovery): (&Context, Option<Arc<Discovery>>),
         verify: bool,
     ) -> anyhow::Result<Option<Arc<Resolved>>> {
         let Some(ceiling) = &policies.library.ceiling else { return Ok(None) };
         let role = Some(AsCeiling { home: user.home.clone(), verify });
-        let resolved = self
-            .shared
-            .resolvers
-            .resolve(user, Job { ceiling: role, ..Job::new(ceiling, context) })
-            .await;
+        let additions = discovery.map(|it| (vec![it.into()], policies.library.dir.clone()));
+        let job = Job { policy: ceiling, additions, context, ceiling: role };
+        let resolved = self.shared.resolvers.resolve(user, job).await;
         resolved.map(Some).context("under the administrator's ceiling")
     }
 }

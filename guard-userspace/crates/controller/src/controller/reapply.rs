@@ -19,6 +19,7 @@ impl Controller {
                 uid: record.user.uid,
                 context: record.context.clone(),
                 recipe: launch.recipe.clone(),
+                discovery: self.discovery_of(serial),
             })
         };
         self.scopes.agents().filter_map(launched).collect()

@@ -19,6 +19,7 @@ use crate::mounts::{Drift, drift};
 use crate::scopes::AgentRef;
 use crate::scopes::grants::Marks;
 use crate::scopes::records::{AgentRecord, Layer, Record, Role};
+use crate::scopes::running::mark_own;
 use crate::scopes::stack::{self, Below};
 use crate::tables::Purpose;
 
@@ -98,6 +99,11 @@ impl Controller {
             let Some(scope) = self.scopes.get_mut(serial) else { continue };
             if let Some((new, old)) = record.agent_mut().zip(scope.record.agent()) {
                 (new.namespaces, new.frozen) = (old.namespaces.clone(), old.frozen.clone());
+            }
+            let cgroup = record.cgroup.clone();
+            if let Some(agent) = record.agent_mut().filter(|agent| !agent.is_marked) {
+                mark_own(&cgroup, &stack, agent.attached);
+                agent.is_marked = true;
             }
             if renewed {
                 result = result.and(record.save());
@@ -264,7 +270,8 @@ impl Handle {
             }
         }
         let ceilings = agent.ceiling.as_ref().zip(policies.library.ceiling.as_ref());
-        match self.ceiling(policies, user, context, false).await {
+        let discovery = records[0].layer.as_ref().and_then(Layer::discovery).cloned();
+        match self.ceiling(policies, user, (context, discovery), false).await {
             Err(error) if ceilings.is_some_and(|(old, new)| may_stay(old.hash(), new.hash())) => {
                 keep(error)
             }

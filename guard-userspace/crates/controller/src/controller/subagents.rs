@@ -1,9 +1,12 @@
 //! `run --subagent`. A harness starts thousands of short commands, so their scopes are reused.
 
+use std::sync::Arc;
+
 use anyhow::{Context as _, ensure};
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
-use guard_policy::Context;
-use guard_protocol::requests::{NewSubagent, check_id};
+use guard_common::verdict::AGENT_LAYER;
+use guard_policy::{Context, Discovery, Found};
+use guard_protocol::requests::{Entered, NewSubagent, PolicyChoice, check_id};
 
 use super::lifecycle::{Built, MAX_SUBAGENTS, NewScope};
 use super::{Caller, Controller, Handle};
@@ -17,16 +20,16 @@ const KEPT_SUBAGENTS: usize = 64;
 const GLANCE: usize = 4;
 
 impl Handle {
-    /// Moves the caller from its scope into a subagent. Returns the subagent's path.
+    /// Moves the caller from its scope into a subagent.
     pub async fn enter_subagent(
         &self,
         caller: &Caller,
         new: NewSubagent,
-    ) -> anyhow::Result<Option<String>> {
+    ) -> anyhow::Result<Option<Entered>> {
         let NewSubagent { id, kind, policy, audit } = new;
         std::iter::once(&id).chain(&kind).try_for_each(|id| check_id(id))?;
         loop {
-            let (parent, agent, user, context, policies) = {
+            let (parent, agent, user, context, discovery, policies) = {
                 let controller = self.lock();
                 let parent = controller.require_scope(caller)?;
                 let depth = controller.scopes[parent].lineage.len();
@@ -36,13 +39,22 @@ impl Handle {
                 );
                 let agent = controller.scopes.agent_of(parent);
                 let (user, context) = (agent.record.user.clone(), agent.record.context.clone());
-                (parent, agent.serial, user, context, controller.policies.clone())
+                (
+                    parent,
+                    agent.serial,
+                    user,
+                    context,
+                    controller.discovery_of(parent),
+                    controller.policies.clone(),
+                )
             };
             let mut layer = None;
             if let Some(choice) = policy.clone() {
+                let is_named = matches!(choice, PolicyChoice::Named(_));
+                let additions = Vec::from_iter(discovery.filter(|_| is_named).map(Into::into));
                 layer = Some(Layer {
                     audit,
-                    ..self.layer(&policies, choice, Vec::new(), &user, &context).await?.0
+                    ..self.layer(&policies, choice, additions, &user, &context).await?.0
                 });
             }
             let wanted = Wanted { caller, parent, id: &id, kind: kind.as_deref(), layer };
@@ -97,8 +109,21 @@ impl Controller {
         Ok(&self.scopes.agent_of(self.require_scope(caller)?).record.context)
     }
 
-    /// Moves the caller into the subagent if it exists, and returns its path.
-    fn enter_known(&mut self, wanted: &Wanted) -> anyhow::Result<Option<String>> {
+    /// What was seen at the launch of a scope's agent.
+    pub(super) fn discovery_of(&self, serial: u32) -> Option<Arc<Discovery>> {
+        self.scopes[self.scopes.agent_of(serial).serial].record.layer.as_ref()?.discovery().cloned()
+    }
+
+    /// That of the caller's agent, without the environment, which may hold what `env.drop` hid.
+    pub fn found_for(&self, caller: &Caller) -> anyhow::Result<Vec<Found>> {
+        Ok(self
+            .discovery_of(self.require_scope(caller)?)
+            .map(|it| it.found.clone())
+            .unwrap_or_default())
+    }
+
+    /// Moves the caller into the subagent if it exists.
+    fn enter_known(&mut self, wanted: &Wanted) -> anyhow::Result<Option<Entered>> {
         // Another of its connections may have moved it into a narrower scope, which it must not leave.
         ensure!(
             self.require_scope(wanted.caller)? == wanted.parent,
@@ -121,7 +146,7 @@ impl Controller {
         caller: &Caller,
         parent: u32,
         scope: NewScope,
-    ) -> anyhow::Result<Option<String>> {
+    ) -> anyhow::Result<Option<Entered>> {
         let subagents = |this: &Self| {
             this.scopes.state(parent).map(|it| it.subagents.clone()).unwrap_or_default()
         };
@@ -147,9 +172,15 @@ impl Controller {
         self.enter(caller, serial)
     }
 
-    fn enter(&mut self, caller: &Caller, serial: u32) -> anyhow::Result<Option<String>> {
+    fn enter(&mut self, caller: &Caller, serial: u32) -> anyhow::Result<Option<Entered>> {
         self.scopes.mark_used(serial);
         self.admit(serial, &caller.process)?;
-        Ok(self.scopes[serial].path.clone())
+        let scope = &self.scopes[serial];
+        let inherited =
+            scope.record.parent().map_or(0, |parent| self.scopes[parent].stack.layers.len());
+        let env = stack::briefing(&scope.stack, AGENT_LAYER + inherited).env;
+        let entered =
+            |path| if env.is_empty() { Entered::Path(path) } else { Entered::WithEnv(path, env) };
+        Ok(scope.path.clone().map(entered))
     }
 }

@@ -9,7 +9,6 @@ use anyhow::{Context, bail, ensure};
 use aya::programs::links::FdLink;
 use aya::programs::{CgroupAttachMode, CgroupSockAddr, Lsm, ProgramError};
 use aya::{Ebpf, EbpfLoader, Endianness, VerifierLogLevel};
-use guard_common::maps::PINNED;
 use guard_common::offsets::Offsets;
 use sha2::{Digest, Sha256};
 
@@ -138,7 +137,7 @@ fn attach_with(
         .override_global("WEAK_ORDERING", &weak_ordering, true)
         .override_global("PID_NAMESPACE", &pid_namespace, true)
         .override_global("DEBUG", &debug, true);
-    for name in PINNED {
+    for name in pins::names() {
         loader.map_pin_path(name, pins::map(name));
     }
     let mut object = loader.load(&code).map_err(explain).context("creating the guard's maps")?;

@@ -4,6 +4,7 @@ mod btf;
 mod cast;
 mod hooks;
 mod load;
+pub mod marks;
 mod names;
 pub mod pins;
 mod reports;

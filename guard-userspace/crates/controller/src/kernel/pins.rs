@@ -12,13 +12,18 @@ use anyhow::Context;
 use aya::maps::MapData;
 use aya::programs::links::{FdLink, PinnedLink};
 use guard_common::limits::LAYOUT_VERSION;
-use guard_common::maps::PINNED;
+use guard_common::maps::{PINNED, PINNED_LATER};
 use rustix::mount::MountFlags;
 
 use guard_protocol::paths::{BPFFS, PINS};
 
 fn layout() -> PathBuf {
     Path::new(PINS).join(format!("v{LAYOUT_VERSION}"))
+}
+
+/// Those of all pinned maps.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    PINNED.into_iter().chain(PINNED_LATER)
 }
 
 pub fn map(name: &str) -> PathBuf {
@@ -87,12 +92,15 @@ pub struct Pins {
 
 impl Pins {
     fn holding(dir: PathBuf, links: Vec<(String, FdLink)>) -> anyhow::Result<Self> {
-        let maps = PINNED.into_iter().map(|name| Ok((name, open_map(name)?)));
+        let maps = names().map(|name| Ok((name, open_map(name)?)));
         Ok(Self { dir, links, maps: maps.collect::<anyhow::Result<_>>()? })
     }
 
     /// Takes over the complete set of links with this hash, if there is one.
     pub fn adopt(hash: &str) -> anyhow::Result<Option<Self>> {
+        if !names().all(|name| map(name).exists()) {
+            return Ok(None);
+        }
         for dir in entries(&layout().join("links")) {
             let paths = entries(&dir);
             if paths.is_empty() || !dir.ends_with(format!("{hash}-{}", paths.len())) {
@@ -124,7 +132,7 @@ impl Pins {
     pub fn retire_others(&self) -> io::Result<()> {
         let others = entries(&layout().join("links")).into_iter().chain(entries(Path::new(PINS)));
         others.filter(|dir| !self.dir.starts_with(dir)).try_for_each(fs::remove_dir_all)?;
-        let is_ours = |path: &PathBuf| PINNED.iter().any(|name| path.ends_with(name));
+        let is_ours = |path: &PathBuf| names().any(|name| path.ends_with(name));
         entries(&layout().join("maps"))
             .iter()
             .filter(|it| !is_ours(it))

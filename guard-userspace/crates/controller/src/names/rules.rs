@@ -4,11 +4,12 @@ use std::cmp::Reverse;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::sync::Arc;
 
-use guard_common::verdict::{APPROVABLE, Layers, Op, Verdict};
+use guard_common::maps::Admission;
+use guard_common::verdict::{AGENT_LAYER, APPROVABLE, Layers, Op, Verdict};
 
 use super::BootTime;
 use super::ports::{self, ALL_PORTS, Marks, PortMarks, Ports};
-use guard_policy::{Decision, HostRule, Resolved, Stack, Target, Tier, normalise_host};
+use guard_policy::{Decision, HostRule, Process, Resolved, Stack, Target, Tier, normalise_host};
 use guard_protocol::events::RuleRef;
 
 /// Cloud metadata services that aren't on a link-local address: AWS's for IPv6, and Alibaba's.
@@ -86,6 +87,12 @@ struct Layer<'a> {
 impl Layer<'_> {
     fn decide(&self, name: &str, port: u16) -> Decision {
         self.policy.decide(Op::Connect, &Target::Host { name: name.into(), port })
+    }
+
+    fn keeps_from_children(&self, name: &str, port: u16) -> bool {
+        let host = Target::Host { name: name.into(), port };
+        let rule = self.policy.decide_as(Process::Child, None, Op::Connect, &host).rule;
+        rule.is_some_and(|rule| rule.tier == "private")
     }
 }
 
@@ -172,6 +179,10 @@ impl Rules {
                         (Tier::Ask, _) if !answered => (marks.allow, marks.ask) = (bit, bit),
                         (Tier::Ask | Tier::Allow, _) => marks.allow = bit,
                     }
+                }
+                if layer.keeps_from_children(name, port) {
+                    marks.deny |=
+                        if layer.bit <= AGENT_LAYER { Admission::private(bit) } else { bit };
                 }
                 all.add(ports.clone(), marks);
                 if is_lifted

@@ -78,6 +78,12 @@ impl Refusal<'_> {
         };
         if host.is_some_and(is_named) {
             let Ok(lift) = Lift::new(key, &event.target, Tier::Deny) else { return Ok(None) };
+            let is_private = event.rule.as_ref().is_some_and(|rule| rule.tier == "private");
+            if let Some(way_out) =
+                self.scopes.boundary(self.serial).given_away_by(&lift).filter(|_| is_private)
+            {
+                return Err(withheld(way_out));
+            }
             return lift.obstacle(self.stack).map_or(Ok(Some(event.target.clone())), Err);
         }
         let Some(target) = target else { return Ok(None) };

@@ -13,7 +13,7 @@ use crate::approvals::command_line;
 use crate::kernel::{Decoded, boot_time};
 use crate::scopes::Scopes;
 use guard_policy::text::from_bytes;
-use guard_policy::{Resolved, Stack, Target};
+use guard_policy::{Process, Resolved, Stack, Target};
 use guard_protocol::events::{Event, timestamp};
 use guard_sys::mounts::View;
 
@@ -110,6 +110,7 @@ fn other_target(report: &Decoded) -> String {
     match report.reason {
         Reason::Signal => format!("signal to pid {detail}"),
         Reason::Trace => format!("trace of pid {detail}"),
+        Reason::Private => format!("signal to or trace of pid {detail}"),
         Reason::Capability => format!("capability {detail}"),
         Reason::Family => format!("socket family {} type {}", detail >> 16, detail & 0xffff),
         reason => format!("{reason:?}").to_lowercase(),
@@ -161,10 +162,12 @@ pub fn describe(
     }
 
     let on = view.filesystem(head.target_filesystem);
+    let process = if report.has(flag::OWN) { Process::Agent } else { Process::Child };
     let caused = |&(bit, _): &(usize, &Resolved)| head.layers >> bit & 1 != 0;
     let causes = || stack.policies().filter(caused).map(|(_, policy)| policy);
     let objection = |policy: &Resolved| {
-        let mut decisions = targets.iter().map(|target| policy.decide_on(on, report.op, target));
+        let mut decisions =
+            targets.iter().map(|target| policy.decide_as(process, on, report.op, target));
         decisions.find(|it| it.rule.is_some() && it.verdict != Some(Verdict::Allow))?.rule
     };
     let ruled = causes().find_map(|policy| Some((policy, objection(policy)?)));
@@ -185,6 +188,7 @@ pub fn describe(
         exe: shown(&view.names(view.key_of(exe.0), &exe.1), &exe),
         rule,
         reason: reason.map(str::to_owned),
+        process: Some(process.name().to_owned()),
         ..event(scopes, head.scope, report.op, report.verdict, policy.or_else(|| causes().next()))
     };
     (event, targets.into_iter().next().filter(|_| !report.has(flag::TRUNCATED)))

@@ -3,6 +3,7 @@
 pub mod grants;
 pub mod records;
 mod registry;
+pub mod running;
 pub mod stack;
 
 pub use self::registry::{Agent, AgentRef, Scope, Scopes};

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use anyhow::{Context as _, ensure};
 use serde::{Deserialize, Serialize};
 
-use guard_policy::{Addition, Context, Resolved};
+use guard_policy::{Addition, Context, Discovery, Resolved};
 use guard_protocol::paths::RECORDS;
 use guard_protocol::requests::Recipe;
 use guard_sys::cgroup::Cgroup;
@@ -27,11 +27,18 @@ pub struct Layer {
     pub policy: Arc<Resolved>,
     /// The name or root-owned file that `reload` reads again.
     pub source: Option<String>,
-    /// What extends `source`, as its person's files were when they last had them read.
+    /// What extends the policy, as its person's files were when they last had them read.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub extension: Option<Arc<Extension>>,
     /// `--audit` was given.
     pub audit: bool,
+}
+
+impl Layer {
+    /// What was seen at the launch that it is resolved for.
+    pub fn discovery(&self) -> Option<&Arc<Discovery>> {
+        self.extension.as_ref()?.additions.iter().find_map(Addition::discovery)
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -75,6 +82,9 @@ pub struct AgentRecord {
     /// The first release didn't record it.
     #[serde(default)]
     pub launch: Option<Launch>,
+    /// Whether its own processes have their marks, which the first release didn't set.
+    #[serde(default)]
+    pub is_marked: bool,
 }
 
 impl AgentRecord {

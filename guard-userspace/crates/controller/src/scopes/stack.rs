@@ -8,6 +8,7 @@ use guard_common::verdict::{AGENT_LAYER, CEILING, Layers, with_floor};
 use guard_policy::{Floor, Resolved, Stack, personal};
 use guard_protocol::config::Config;
 use guard_protocol::paths;
+use guard_protocol::requests::Briefing;
 
 use super::grants::Marks;
 use super::records::{Layer, Role};
@@ -118,6 +119,18 @@ pub fn stack(role: &Role, layer: Option<&Layer>, below: Below) -> anyhow::Result
         stack.floor.closed_sockets.extend(resolver_sockets());
     }
     Ok(stack.into())
+}
+
+/// What the layers from the bit `first` on do to a command's environment.
+pub fn briefing(stack: &Stack, first: usize) -> Briefing {
+    let enforces = |bit: usize| bit >= first && stack.enforcing >> bit & 1 == 1;
+    let env = stack.policies().filter(|(bit, policy)| enforces(*bit) && !policy.env().is_empty());
+    let variables = if enforces(AGENT_LAYER) { stack.layers[0].stand_ins() } else { &[] };
+    Briefing {
+        enforcing: stack.enforcing != 0,
+        env: env.map(|(_, policy)| policy.env().clone()).collect(),
+        variables: variables.to_vec(),
+    }
 }
 
 /// The stack that `run` would give an agent, for finding out whether it compiles.

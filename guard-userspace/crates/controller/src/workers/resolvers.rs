@@ -117,7 +117,8 @@ impl Resolvers {
         Job { policy, additions, context, ceiling }: Job<'_>,
     ) -> anyhow::Result<Arc<Resolved>> {
         let sent = resolver.policies.iter().position(|it| it.is_same(policy));
-        let is_long = sent.is_none() || additions.is_some();
+        let is_long =
+            sent.is_none() || additions.iter().flat_map(|it| &it.0).any(|it| !it.is_small());
         let job = Resolve {
             number: sent.unwrap_or(resolver.policies.len()),
             policy: sent.is_none().then(|| policy.clone()),

@@ -23,6 +23,7 @@ use std::env;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use guard_policy::tools::Tool;
 pub use install::{install, uninstall};
 pub use protocol::respond;
 pub use subagent::exec;
@@ -58,13 +59,22 @@ impl Harness {
     }
 }
 
-/// Variables that put the installed shims in the way of `program`, given its `PATH`.
+/// The variables with which `program` is started, given its `PATH`.
+pub fn launch_env(program: &OsStr, home: &Path, path: &OsStr) -> Vec<(OsString, OsString)> {
+    let name = Path::new(program).file_name().unwrap_or_default();
+    let known = Tool::harnesses().filter(|it| name == it.name).flat_map(|it| it.environment);
+    let known =
+        known.filter_map(|it| it.split_once('=')).map(|(name, value)| (name.into(), value.into()));
+    known.chain(shim_env(name, home, path)).collect()
+}
+
+/// Variables that put the installed shims in the way of the program of that name.
 ///
 /// Only Codex needs any: it has no setting for a wrapper, and its sandbox refuses connect(2), so
 /// a command that has started there can't reach the controller.
-pub fn launch_env(program: &OsStr, home: &Path, path: &OsStr) -> Vec<(OsString, OsString)> {
+fn shim_env(program: &OsStr, home: &Path, path: &OsStr) -> Vec<(OsString, OsString)> {
     let shims = Harness::Codex.directory(home).join(SHIMS);
-    if Path::new(program).file_name() != Some("codex".as_ref()) || !shims.is_dir() {
+    if program != "codex" || !shims.is_dir() {
         return Vec::new();
     }
     let bash_env = shims.join("bash-env").into_os_string();

@@ -5,12 +5,30 @@ use std::path::Path;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::draft::Draft;
+use super::draft::{Draft, TOO_WIDE};
 use super::pattern::{self, Syntax, Translation};
 use crate::{Error, document};
 use guard_policy::{Key, Tier};
 
 const ONLY_CLAUDE: &str = "only Claude Code can apply this";
+
+/// Settings that have no bearing on what may be done.
+const HARMLESS: [&str; 14] = [
+    "$schema",
+    "alwaysThinkingEnabled",
+    "attribution",
+    "cleanupPeriodDays",
+    "companyAnnouncements",
+    "effortLevel",
+    "feedbackSurveyState",
+    "includeCoAuthoredBy",
+    "language",
+    "model",
+    "outputStyle",
+    "respectGitignore",
+    "spinner*",
+    "theme",
+];
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
@@ -18,6 +36,8 @@ struct Settings {
     permissions: Permissions,
     sandbox: Sandbox,
     env: Map<String, Value>,
+    #[serde(flatten)]
+    other: Map<String, Value>,
 }
 
 #[derive(Default, Deserialize)]
@@ -64,7 +84,7 @@ struct Network {
 pub fn claude(path: &Path, home: Option<&Path>) -> Result<Draft, Error> {
     let document: Value = serde_json::from_str(&document::read(path)?)
         .map_err(|error| Error::invalid(path, error))?;
-    let Settings { permissions, sandbox, env } = document::convert(path, &document)?;
+    let Settings { permissions, sandbox, env, other } = document::convert(path, &document)?;
     let mut import = Import::new(path, home)?;
     import.permissions(&permissions);
     import.sandbox(&sandbox);
@@ -72,13 +92,19 @@ pub fn claude(path: &Path, home: Option<&Path>) -> Result<Draft, Error> {
         let server = pattern::url(url);
         import.draft.translated(Tier::Allow, Key::Connect, "env.ANTHROPIC_BASE_URL", server);
     }
+    import.draft.env("env.", env.keys().filter(|name| *name != "ANTHROPIC_BASE_URL"));
+    import.draft.unknown("", other.keys(), &HARMLESS);
     Ok(import.draft)
 }
 
 /// `Tool(specifier)`. A specifier that matches everything counts as none.
 fn split(rule: &str) -> (&str, Option<&str>) {
     let rule = rule.trim();
-    match rule.strip_suffix(')').and_then(|rule| rule.split_once('(')) {
+    match rule
+        .strip_suffix(')')
+        .and_then(|rule| rule.split_once('('))
+        .map(|(tool, it)| (tool.trim(), it.trim_ascii()))
+    {
         Some((tool, "" | "*")) if !matches!(tool, "Read" | "Edit" | "Write") => (tool, None),
         Some((tool, specifier)) => (tool, Some(specifier)),
         None => (rule, None),
@@ -156,10 +182,18 @@ impl Import {
             }
             (("Read", None), _) => (Key::Read, Ok("${workspace}/**".into())),
             (("Edit", None), _) => (Key::Write, Ok("${workspace}/**".into())),
+            (("Read", Some("~/**" | "//**")), Tier::Deny) => (Key::Read, Err(TOO_WIDE)),
             (("Read", Some(path)), _) => (Key::Read, self.rule_path(tier, path)),
             (("Edit" | "Write", Some(path)), _) => (Key::Write, self.rule_path(tier, path)),
             (("Bash", Some(text)), _) => {
-                let text = text.strip_suffix(":*").map_or(text.into(), |head| format!("{head} *"));
+                let text = text
+                    .strip_suffix(":*")
+                    .map_or(text.into(), |head| format!("{} *", head.trim_end()));
+                if text.contains(":*") && !text.contains("://") {
+                    return self
+                        .draft
+                        .note(setting, "left out; `:*` means any arguments only at the end");
+                }
                 (Key::Command, pattern::command(tier, &text))
             }
             (("WebFetch", Some(text)), _) => {
@@ -168,6 +202,28 @@ impl Import {
             }
             _ => return self.draft.note(setting, ONLY_CLAUDE),
         };
+        let reach = match (key, &translation) {
+            (_, Err(_)) => None,
+            (Key::Command, Ok(words))
+                if ["sh *", "bash *", "zsh *", "node *", "env *"].contains(&&**words) =>
+            {
+                Some("Claude Code starts its own commands and hooks that way, so they now fail too")
+            }
+            (Key::Command, _) => Some(
+                "it now binds every process, such as `make clean`, and not only the model's own commands",
+            ),
+            (Key::Read | Key::Write, Ok(path)) if path.contains("/**/") => Some(
+                "it now binds every process, and so builds and the files of installed packages",
+            ),
+            (Key::Read | Key::Write, _) => {
+                Some("it now binds every process, such as git and the compiler")
+            }
+            _ => None,
+        };
+        reach
+            .filter(|_| tier != Tier::Allow)
+            .into_iter()
+            .for_each(|reach| self.draft.note(&setting, reach));
         self.draft.translated(tier, key, &setting, translation);
     }
 
@@ -221,7 +277,13 @@ impl Import {
             for entry in entries {
                 let translation = match key {
                     _ if tier == Tier::Allow && !enabled => Err("sandbox.enabled isn't true"),
+                    Key::Connect if tier == Tier::Deny && entry == "*" => {
+                        Err("what isn't allowed is denied already")
+                    }
                     Key::Connect => pattern::host(tier, entry),
+                    Key::Read if matches!(entry.trim_end_matches(['/', '*']), "" | "~") => {
+                        Err(TOO_WIDE)
+                    }
                     _ => self.path(&self.source, entry, Syntax::Gitignore),
                 };
                 self.draft.translated(

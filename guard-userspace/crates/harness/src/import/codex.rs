@@ -6,19 +6,32 @@ use std::path::Path;
 use serde::Deserialize;
 use toml::{Table, Value};
 
-use super::draft::Draft;
+use super::draft::{Draft, TOO_WIDE};
 use super::pattern::{self, Syntax, Translation};
 use crate::{Error, document};
 use guard_policy::{Key, Tier};
 
-/// Settings about permissions that have no counterpart in a policy.
-const ONLY_CODEX: [&str; 6] = [
-    "approval_policy",
-    "apps",
-    "mcp_servers",
-    "projects",
-    "shell_environment_policy",
-    "web_search",
+/// The keys that are read, and those that have no bearing on what may be done.
+const KNOWN: [&str; 19] = [
+    "default_permissions",
+    "features",
+    "permissions",
+    "profile",
+    "profiles",
+    "sandbox_mode",
+    "sandbox_workspace_write",
+    "model",
+    "model_*",
+    "review_model",
+    "personality",
+    "service_tier",
+    "file_opener",
+    "history",
+    "notice",
+    "tui",
+    "hide_agent_reasoning",
+    "show_raw_agent_reasoning",
+    "project_doc_*",
 ];
 
 #[derive(Default, Deserialize)]
@@ -32,6 +45,7 @@ struct Config {
     permissions: BTreeMap<String, Table>,
     model_provider: Option<String>,
     model_providers: BTreeMap<String, Provider>,
+    features: Table,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Deserialize)]
@@ -48,6 +62,8 @@ struct WorkspaceWrite {
     writable_roots: Vec<String>,
     network_access: bool,
     exclude_slash_tmp: bool,
+    #[serde(flatten)]
+    other: Table,
 }
 
 #[derive(Default, Deserialize)]
@@ -67,6 +83,7 @@ pub fn codex(path: &Path) -> Result<Draft, Error> {
     if let Some(name) = &config.profile {
         let profile = (config.profiles.remove(name))
             .ok_or_else(|| Error::invalid(path, format!("there is no [profiles.{name}]")))?;
+        config.features.extend(profile.features);
         config.sandbox_mode = profile.sandbox_mode.or(config.sandbox_mode);
         config.model_provider = profile.model_provider.or(config.model_provider);
         config.default_permissions = profile.default_permissions.or(config.default_permissions);
@@ -80,7 +97,14 @@ pub fn codex(path: &Path) -> Result<Draft, Error> {
             .into(),
         "In the project's root: agent-guard run --policy THIS_FILE -- codex".into(),
     ]);
-    let write = config.sandbox_workspace_write.take().unwrap_or_default();
+    let mut write = config.sandbox_workspace_write.take().unwrap_or_default();
+    draft.unknown("sandbox_workspace_write.", write.other.keys(), &[]);
+    draft.unknown("features.", config.features.keys(), &["network_proxy"]);
+    if let Some(proxy) = config.features.get("network_proxy") {
+        let is_used = config.default_permissions.is_none()
+            && config.sandbox_mode == Some(Mode::WorkspaceWrite);
+        write.network_access &= !network_proxy(&mut draft, proxy, write.network_access && is_used);
+    }
     match (config.default_permissions.as_deref(), config.sandbox_mode) {
         (Some(":read-only"), _) | (_, Some(Mode::ReadOnly)) => read_only(&mut draft),
         (Some(":workspace"), _) => workspace_write(&mut draft, &WorkspaceWrite::default()),
@@ -105,8 +129,11 @@ pub fn codex(path: &Path) -> Result<Draft, Error> {
         let setting = format!("model_providers.{name}.base_url");
         draft.translated(Tier::Allow, Key::Connect, &setting, pattern::url(url));
     }
-    for key in ONLY_CODEX.into_iter().filter(|key| keys.contains_key(*key)) {
-        draft.note(key, "only Codex can apply this");
+    draft.unknown("", keys.keys(), &KNOWN);
+    if let Some((name, profile)) =
+        config.profile.and_then(|name| keys["profiles"].get(&name)?.as_table().map(|it| (name, it)))
+    {
+        draft.unknown(&format!("profiles.{name}."), profile.keys(), &KNOWN);
     }
     for name in config.profiles.keys() {
         draft.note(format!("profiles.{name}"), "left out; `profile` doesn't select it");
@@ -115,6 +142,38 @@ pub fn codex(path: &Path) -> Result<Draft, Error> {
         draft.note("rules/", "only Codex can apply these");
     }
     Ok(draft)
+}
+
+/// Returns whether Codex's own proxy limits the network. Unless it says that it is off, it does.
+fn network_proxy(draft: &mut Draft, proxy: &Value, has_network: bool) -> bool {
+    if proxy.get("enabled").unwrap_or(proxy).as_bool() == Some(false) {
+        return false;
+    }
+    let proxy = proxy.as_table().cloned().unwrap_or_default();
+    domains(draft, "features.network_proxy", &proxy, has_network);
+    draft.unknown("features.network_proxy.", proxy.keys(), &["enabled", "domains"]);
+    draft.note("features.network_proxy", "only its domains are granted, on port 443");
+    true
+}
+
+/// The table `domains` of `section`. With no network, none is granted.
+fn domains(draft: &mut Draft, section: &str, network: &Table, has_network: bool) {
+    for (domain, verdict) in network.get("domains").and_then(Value::as_table).into_iter().flatten()
+    {
+        let setting = format!("{section}.domains {domain}");
+        let tier = if verdict.as_str() == Some("allow") { Tier::Allow } else { Tier::Deny };
+        // `**.` is the domain and all below it.
+        let hosts =
+            domain.strip_prefix("**.").map_or(vec![&**domain], |apex| vec![apex, &domain[1..]]);
+        for host in hosts {
+            let translation = match (tier, host) {
+                (Tier::Allow, _) if !has_network => Err("the network is off"),
+                (Tier::Deny, "*") => Err("what isn't allowed is denied already"),
+                _ => pattern::host(tier, host),
+            };
+            draft.translated(tier, Key::Connect, &setting, translation);
+        }
+    }
 }
 
 fn read_only(draft: &mut Draft) {
@@ -162,17 +221,42 @@ fn permission_profile(draft: &mut Draft, name: &str, profile: &Table) {
     }
     let setting = |key: &str| format!("permissions.{name}.{key}");
     let mut writable = vec![];
-    let mut readable = vec![];
+    let (mut readable, mut denied, mut hides_all) = (vec![], vec![], false);
     for (root, (relative, access)) in entries {
         let setting = setting(&format!("filesystem {root} {relative}"));
         match (profile_path(&root, &relative), access.as_str()) {
             (Ok(path), Some("write")) => writable.push(path),
             (Ok(path), Some("read")) => readable.push(path),
+            (Ok(path), Some("deny" | "none"))
+                if matches!(path.trim_end_matches(['/', '*']), "" | "~") =>
+            {
+                hides_all = true;
+                draft.note(setting, format!("left out; {TOO_WIDE}"));
+            }
             (path, Some("deny" | "none")) => {
+                denied.extend(path.clone());
                 draft.translated(Tier::Deny, Key::Read, &setting, path)
+            }
+            (_, Some("read")) if root == ":minimal" => {
+                draft.note(setting, "the preset `read-only` takes its place")
             }
             _ => draft.note(setting, "only Codex can apply this"),
         }
+    }
+    let granted = || readable.iter().chain(&writable);
+    for path in granted()
+        .filter(|path| denied.iter().any(|outer: &String| Path::new(path).starts_with(outer)))
+    {
+        draft.note(
+            setting(&format!("filesystem {path}")),
+            "it stays denied, since a deny above it wins here",
+        );
+    }
+    if hides_all
+        && !profile.contains_key("extends")
+        && !granted().any(|it| it.starts_with("${workspace}"))
+    {
+        draft.rule(Tier::Deny, Key::Read, "${workspace}/*");
     }
     for path in readable {
         // In Codex the longer path wins, so `read` inside a writable root takes `write` away.
@@ -186,12 +270,7 @@ fn permission_profile(draft: &mut Draft, name: &str, profile: &Table) {
 
     let network = section(profile, "network").unwrap_or_default();
     let enabled = network.get("enabled").and_then(Value::as_bool) == Some(true);
-    for (domain, verdict) in section(&network, "domains").unwrap_or_default() {
-        let tier =
-            if enabled && verdict.as_str() == Some("allow") { Tier::Allow } else { Tier::Deny };
-        let setting = setting(&format!("network.domains {domain}"));
-        draft.translated(tier, Key::Connect, &setting, pattern::host(tier, &domain));
-    }
+    domains(draft, &setting("network"), &network, enabled);
     let unread = profile.keys().filter(|key| !matches!(&***key, "filesystem" | "network"));
     for key in unread.chain(network.keys().filter(|key| *key != "domains")) {
         draft.note(setting(key), "the policy has only this profile's own paths and domains");

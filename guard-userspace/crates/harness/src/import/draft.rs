@@ -7,6 +7,9 @@ use std::path::Path;
 use guard_policy::text::printable;
 use guard_policy::{self as policy, Key, Tier};
 
+/// Why a deny of the home directory or the root is left out.
+pub(super) const TOO_WIDE: &str = "nothing could start under it. All is denied but the system, the workspace, toolchains and their settings";
+
 /// A setting that the policy doesn't enforce as written.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Note {
@@ -41,6 +44,41 @@ impl Draft {
 
     pub(super) fn note(&mut self, setting: impl Into<String>, reason: impl Into<String>) {
         self.notes.insert(Note { setting: setting.into(), reason: reason.into() });
+    }
+
+    /// Notes each key that the importer neither reads nor knows to have no bearing on permissions.
+    pub(super) fn unknown<'a>(
+        &mut self,
+        section: &str,
+        keys: impl IntoIterator<Item = &'a String>,
+        known: &[&str],
+    ) {
+        let is_known = |key: &str| {
+            known.iter().any(|it| it.strip_suffix('*').map_or(*it == key, |it| key.starts_with(it)))
+        };
+        for key in keys.into_iter().filter(|key| !is_known(key)) {
+            self.note(
+                format!("{section}{key}"),
+                "left out; whatever it permits or forbids, only the harness applies it",
+            );
+        }
+    }
+
+    /// A proxy reaches any host, so to grant it would widen the policy.
+    pub(super) fn env<'a>(&mut self, section: &str, names: impl IntoIterator<Item = &'a String>) {
+        for name in names {
+            let upper = name.to_uppercase();
+            if upper.ends_with("_PROXY") && upper != "NO_PROXY" {
+                self.note(
+                    format!("{section}{name}"),
+                    "left out; allow.connect can name the proxy, which voids the rules about hosts",
+                );
+            } else if ["_URL", "_ENDPOINT", "_HOST"].iter().any(|it| upper.ends_with(it))
+                || upper.starts_with("CLAUDE_CODE_USE_")
+            {
+                self.note(format!("{section}{name}"), "left out; add its hosts to allow.connect");
+            }
+        }
     }
 
     /// Adds the translation of `setting`, or the reason why there is none.
@@ -103,6 +141,10 @@ impl fmt::Display for Draft {
             writeln!(f, "# - {note}")?;
         }
         let extends: Vec<_> = self.extends.iter().map(|name| quoted(name)).collect();
+        writeln!(
+            f,
+            "#\n# To reach the hosts of cargo, pip, npm and GitHub, add \"registries\" to `extends`."
+        )?;
         writeln!(f, "\nversion = 1\nextends = [{}]", extends.join(", "))?;
         for (tier, lists) in &self.rules {
             writeln!(f, "\n[{}]", tier.name())?;

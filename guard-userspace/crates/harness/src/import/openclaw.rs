@@ -2,6 +2,8 @@
 
 use std::path::Path;
 
+use serde_json::Value;
+
 use super::draft::Draft;
 use super::pattern::{self, Syntax, Translation};
 use crate::openclaw::{
@@ -13,6 +15,14 @@ use guard_policy::{Key, Tier};
 /// What the gateway itself reads in a workspace to start a session.
 const BOOTSTRAP: [&str; 2] =
     ["{AGENTS,BOOTSTRAP,HEARTBEAT,IDENTITY,MEMORY,SOUL,TOOLS,USER}.md", "skills/**"];
+
+/// Those whose hosts the preset has.
+const PROVIDERS: [&str; 5] = ["anthropic", "openai", "openai-codex", "google", "openrouter"];
+/// The keys that are read, and those that have no bearing on what may be done.
+const KNOWN: [&str; 11] = [
+    "agents", "channels", "env", "models", "tools", "$schema", "logging", "messages", "meta", "ui",
+    "wizard",
+];
 
 pub fn openclaw(config: &Config, approvals: &Approvals, scope: Scope) -> Draft {
     let workspace = scope.workspace();
@@ -64,6 +74,7 @@ pub fn openclaw(config: &Config, approvals: &Approvals, scope: Scope) -> Draft {
     }
     subagents(&mut draft, scope, writable);
     left_to_openclaw(&mut draft, config, scope, &tools);
+    unread(&mut draft, config);
     draft
 }
 
@@ -194,5 +205,47 @@ fn left_to_openclaw(draft: &mut Draft, config: &Config, scope: Scope, tools: &To
         let reason = "all agents of a gateway share its policy; to bind only this one, \
             name this file under [subagents] in that policy";
         draft.note("agents", reason);
+    }
+}
+
+fn unread(draft: &mut Draft, config: &Config) {
+    let keys = |value: &Value| {
+        Vec::from_iter(value.as_object().into_iter().flat_map(|it| it.keys().cloned()))
+    };
+    let document = &config.document;
+    draft.unknown("", &keys(document), &KNOWN);
+    draft.env("env.", &[keys(&document["env"]), keys(&document["env"]["vars"])].concat());
+    let mut models = Vec::new();
+    find_models(&document["agents"], false, &mut models);
+    for model in models {
+        let has_hosts = |name| {
+            PROVIDERS.contains(&name)
+                || config.models.providers.get(name).is_some_and(|it| it.base_url.is_some())
+        };
+        if model.split_once('/').is_some_and(|(provider, _)| !has_hosts(provider)) {
+            draft.note(
+                format!("model {model}"),
+                "the preset lacks its provider; add the host to allow.connect",
+            );
+        }
+    }
+}
+
+/// Each `PROVIDER/MODEL` below a key such as `model`, `imageModel` or `models`.
+fn find_models<'a>(value: &'a Value, is_model: bool, models: &mut Vec<&'a str>) {
+    match value {
+        Value::String(model) if is_model => models.push(model),
+        Value::Array(items) => items.iter().for_each(|item| find_models(item, is_model, models)),
+        Value::Object(map) => {
+            for (key, value) in map {
+                models.extend(is_model.then_some(&**key));
+                find_models(
+                    value,
+                    is_model || key.to_lowercase().trim_end_matches('s').ends_with("model"),
+                    models,
+                );
+            }
+        }
+        _ => {}
     }
 }

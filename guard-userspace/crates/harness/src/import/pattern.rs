@@ -2,7 +2,7 @@
 
 use std::net::IpAddr;
 
-use guard_policy::{Tier, escape_path, escape_word, normalise_host};
+use guard_policy::{SHELL_BUILTINS, Tier, escape_path, escape_word, normalise_host};
 
 pub type Translation = Result<String, &'static str>;
 
@@ -68,6 +68,11 @@ fn is_simple_class(class: &str) -> bool {
 pub fn below(base: &str, relative: &str, syntax: Syntax) -> Translation {
     if relative.contains("${") {
         return Err("it has a variable that isn't set");
+    }
+    if relative.split('/').any(|name| {
+        name.starts_with('$') && name[1..].starts_with(|c: char| c.is_ascii_uppercase())
+    }) {
+        return Err("it has a variable, which the harness takes for text");
     }
     if relative.contains(char::is_control) {
         return Err("it has a control character");
@@ -136,7 +141,12 @@ pub fn url(url: &str) -> Translation {
 
 /// Shell text with `*` as its wildcard. The kernel sees only the words of one exec.
 pub fn command(tier: Tier, text: &str) -> Translation {
-    const BUILTINS: &str = ". alias cd command eval exec export read set source trap ulimit unset";
+    if text.contains(|c: char| !c.is_ascii() && c.is_whitespace() || "‐‑‒–—−“”‘’".contains(c))
+    {
+        return Err(
+            "it has a no-break space, or a typographic dash or quote, so it would match nothing",
+        );
+    }
     let quoted_tilde = text.contains('~') && text.contains(['\'', '"', '\\']);
     if text.contains(|c| "|&;<>()$`#\n".contains(c)) || quoted_tilde {
         return Err("a command rule sees one program's words, after the shell has expanded them");
@@ -146,7 +156,7 @@ pub fn command(tier: Tier, text: &str) -> Translation {
         return Err("it has an empty word");
     }
     let program = words.first_mut().ok_or("it is empty")?;
-    if program.contains('=') || BUILTINS.split(' ').any(|builtin| builtin == *program) {
+    if program.contains('=') || SHELL_BUILTINS.contains(&program.as_str()) {
         return Err("the shell does this itself, and starts no program");
     }
     if let Some((_, base)) = program.rsplit_once('/') {

@@ -19,6 +19,9 @@ pub struct Config {
     /// The file itself, then each one that it includes.
     #[serde(skip)]
     pub files: Vec<PathBuf>,
+    /// The file as a whole, for the importer to list what it doesn't read.
+    #[serde(skip)]
+    pub(crate) document: Value,
 }
 
 #[derive(Debug, Default, Deserialize)]
@@ -188,6 +191,7 @@ impl Config {
 
     pub fn from_document(path: &Path, document: &Value) -> Result<Self, Error> {
         let mut config: Self = document::convert(path, document)?;
+        config.document = document.clone();
         if let Some(entries) = config.agents.entries.take() {
             config.agents.list = entries.into_iter().map(|(id, a)| Agent { id, ..a }).collect();
         }

@@ -16,7 +16,7 @@ use crate::limits::MAX_STATES;
 use crate::pattern::{
     Addresses, ByteSet, End, Matcher, Name, PathGlob, Piece, Words, address_key, names_of,
 };
-use crate::rules::Tier;
+use crate::rules::{Role, Tier};
 use crate::spelling::Spelling;
 use crate::stack::{Floor, Grant, GrantTarget, Stack};
 
@@ -35,10 +35,14 @@ pub fn lower(stack: &Stack, filesystems: &[Filesystem]) -> Result<(Trie, Vec<Mea
     // Lists without exceptions need not be told apart, which saves states.
     let mut shared = FxHashMap::default();
     for (layer, policy) in stack.policies() {
-        for list in &policy.lists {
-            let meaning = match list.lifts {
-                Some(over) => Meaning::Lift { layer, over, key: list.key },
-                None => Meaning::Rule { layer, tier: list.tier, key: list.key },
+        for list in policy.lists.iter().chain(&policy.aside) {
+            let (tier, key) = (list.tier, list.key);
+            let meaning = match (list.lifts, list.role) {
+                (Some(over), _) => Meaning::Lift { layer, over, key },
+                (None, Role::Rule) => Meaning::Rule { layer, tier, key },
+                (None, Role::Private) => Meaning::Private { layer, tier, key },
+                (None, Role::Program) => Meaning::Program { layer },
+                (None, Role::Quiet) => Meaning::Quiet { layer, key },
             };
             let label = match list.exceptions.is_empty() {
                 true => *shared.entry(meaning).or_insert_with(|| lowering.label(meaning)),

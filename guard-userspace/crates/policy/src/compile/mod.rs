@@ -48,16 +48,19 @@ pub fn compile(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, Er
 }
 
 fn build(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, TooLarge> {
-    let determinise = |stack, times| {
+    let determinise = |stack: &Stack, times| {
         let (trie, meanings) = lower::lower(stack, filesystems)?;
         let budget = Budget::for_size(trie.len()).times(times);
         subset::determinise(&trie.finish(), &meanings, budget)
     };
-    let mut own = stack.clone();
-    own.floor.unwritable.retain(|path| path.is_absolute());
     let (names, facts) = determinise(stack, 1).or_else(|TooLarge| {
         // A name that the floor protects everywhere is spelled out after each state of a directory.
         // That can make ten times the states, which must not count against a policy that fits.
+        let mut own = stack.clone();
+        own.floor.unwritable.retain(|path| path.is_absolute());
+        if own.floor == stack.floor {
+            return Err(TooLarge);
+        }
         determinise(&own, 1)?;
         determinise(stack, 10)
     })?;

@@ -52,9 +52,10 @@ pub fn pack(
         return Err(TooLarge);
     }
     for (output, class) in used.values {
-        let Record { rulings, grant, flags } = records[output as usize];
+        let Record { rulings, own, grant, flags } = records[output as usize];
         let mut fields = [0; record::CELLS as usize];
         fields[..rulings.len()].copy_from_slice(&rulings.map(|ruling| ruling.to_cell()));
+        fields[record::OWN as usize..].copy_from_slice(&own.map(|ruling| ruling.to_cell()));
         fields[record::MOVE_CLASS as usize] = class.into();
         fields[record::GRANT as usize] = grant.into();
         fields[record::FLAGS as usize] = flags;
@@ -83,8 +84,9 @@ fn own_cells(dfa: &Dfa, state: u32, usual: u32) -> impl Iterator<Item = (usize, 
 }
 
 fn flags(dfa: &Dfa, state: u32, record: &Record) -> u32 {
-    let clear =
-        Right::ALL.into_iter().filter(|&right| record.rulings[right as usize].objectors() == 0);
+    let clear = Right::ALL.into_iter().filter(|&right| {
+        [record.rulings, record.own].iter().all(|it| it[right as usize].objectors() == 0)
+    });
     let mut flags = clear.fold(0, |flags, right| flags | State::clear_flag(right));
     let leaving = || dfa.ranges(state).filter(|&(.., target)| target != state);
     if leaving().all(|(first, last, _)| first == last && matches!(first, 0 | b'/')) {

@@ -1,7 +1,7 @@
 //! From the lists that match a key to its verdicts, for all layers at once.
 
 use guard_common::table::record;
-use guard_common::verdict::{FLOOR, Layers, Right, Ruling};
+use guard_common::verdict::{AGENT_LAYER, FLOOR, Layers, Op, Right, Ruling};
 
 use super::dfa::Dfa;
 use super::minimise;
@@ -36,6 +36,19 @@ pub enum Meaning {
     Lift {
         layer: usize,
         over: Tier,
+        key: Key,
+    },
+    /// One half of a private rule: the allow for the agent, or the deny for its children.
+    Private {
+        layer: usize,
+        tier: Tier,
+        key: Key,
+    },
+    Program {
+        layer: usize,
+    },
+    Quiet {
+        layer: usize,
         key: Key,
     },
     Floor(Mark),
@@ -76,8 +89,16 @@ type Grid = [[Layers; Key::ALL.len()]; Tier::ALL.len()];
 pub struct Facts {
     rules: Grid,
     lifts: Grid,
+    private: Grid,
+    /// By [`Key`].
+    quiet: [Layers; Key::ALL.len()],
+    programs: Layers,
     marks: u8,
     grant: u32,
+}
+
+fn add(ours: &mut [Layers], theirs: &[Layers]) {
+    ours.iter_mut().zip(theirs).for_each(|(ours, theirs)| *ours |= theirs);
 }
 
 impl Facts {
@@ -89,17 +110,29 @@ impl Facts {
             Meaning::Lift { layer, over, key } => {
                 self.lifts[over as usize][key as usize] |= 1 << layer
             }
+            Meaning::Private { layer, tier, key } => {
+                self.private[tier as usize][key as usize] |= 1 << layer
+            }
+            Meaning::Program { layer } => self.programs |= 1 << layer,
+            Meaning::Quiet { layer, key } => self.quiet[key as usize] |= 1 << layer,
             Meaning::Floor(mark) => self.marks |= 1 << mark as u8,
             Meaning::Grant(number) => self.grant = self.grant.max(number),
         }
     }
 
     pub fn union(mut self, other: Self) -> Self {
-        for (ours, theirs) in [(&mut self.rules, &other.rules), (&mut self.lifts, &other.lifts)] {
-            let pairs = ours.as_flattened_mut().iter_mut().zip(theirs.as_flattened());
-            pairs.for_each(|(ours, theirs)| *ours |= theirs);
-        }
+        add(self.rules.as_flattened_mut(), other.rules.as_flattened());
+        add(self.lifts.as_flattened_mut(), other.lifts.as_flattened());
+        add(self.private.as_flattened_mut(), other.private.as_flattened());
+        add(&mut self.quiet, &other.quiet);
+        self.programs |= other.programs;
         Self { marks: self.marks | other.marks, grant: self.grant.max(other.grant), ..self }
+    }
+
+    /// With one half of the private rules among the others.
+    fn with_private(mut self, tier: Tier) -> Self {
+        add(&mut self.rules[tier as usize], &self.private[tier as usize]);
+        self
     }
 
     fn layers(&self, tier: Tier, keys: &[Key]) -> Layers {
@@ -119,11 +152,15 @@ impl Facts {
     }
 }
 
+/// By [`Right`].
+type Rulings = [Ruling; Right::ALL.len()];
+
 /// A record of the table, but for its move class.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct Record {
-    /// By [`Right`].
-    pub rulings: [Ruling; Right::ALL.len()],
+    /// For the agent's children, and for its own process.
+    pub rulings: Rulings,
+    pub own: Rulings,
     pub grant: u32,
     pub flags: u64,
 }
@@ -132,16 +169,26 @@ pub struct Record {
 pub struct Judge {
     defaults: Grid,
     grants_self: Layers,
+    /// The layers that give the agent's own process private rights.
+    private: Layers,
+    enforcing: Layers,
 }
 
 impl Judge {
     pub fn new(stack: &Stack) -> Self {
-        let mut judge = Self { defaults: Grid::default(), grants_self: 0 };
+        let mut judge = Self {
+            defaults: Grid::default(),
+            grants_self: 0,
+            private: 0,
+            enforcing: stack.enforcing,
+        };
         for (layer, policy) in stack.policies() {
             for (key, &tier) in policy.defaults.iter().enumerate() {
                 judge.defaults[tier as usize][key] |= 1 << layer;
             }
             judge.grants_self |= Layers::from(policy.self_rule().is_some()) << layer;
+            judge.private |=
+                Layers::from(layer <= AGENT_LAYER && policy.has_private_rules()) << layer;
         }
         judge
     }
@@ -149,29 +196,58 @@ impl Judge {
     /// `facts` is `None` for a key that has no name.
     pub fn record(&self, kind: Kind, facts: Option<&Facts>) -> Record {
         let Some(facts) = facts else {
-            let flags = if kind == Kind::Unknown { record::UNKNOWN_FILESYSTEM } else { 0 };
-            return Record { rulings: [Ruling::FLOOR; Right::ALL.len()], grant: 0, flags };
+            let mut flags = if kind == Kind::Unknown { record::UNKNOWN_FILESYSTEM } else { 0 };
+            // The root is among these.
+            flags |= if self.private & self.enforcing != 0 { record::SHIELDED } else { 0 };
+            let rulings = [Ruling::FLOOR; Right::ALL.len()];
+            return Record { rulings, own: rulings, grant: 0, flags };
         };
-        let mut record = Record { grant: facts.grant, ..Record::default() };
-        match kind {
-            Kind::Peer => {
-                record.rulings[Right::Connect as usize] = self.ruling(Right::Connect, facts)
+        let [rulings, own] =
+            [Tier::Deny, Tier::Allow].map(|half| self.rulings(kind, &facts.with_private(half)));
+        let mut flags = if own == rulings { 0 } else { record::PRIVATE };
+        flags |= if facts.has(Mark::Quiet) { record::QUIET } else { 0 };
+        // A file that a child can replace is no program of the agent's.
+        let is_fixed = rulings[Right::Write as usize].deny != 0;
+        if facts.programs != 0 && self.private & !facts.programs == 0 && is_fixed {
+            flags |= record::PROGRAM;
+        }
+        for (right, op, key, unless) in [
+            (Right::Read, Op::Read, Key::Read, &[Key::Read][..]),
+            (Right::Write, Op::Write, Key::Write, &[Key::Read]),
+            (Right::Delete, Op::Delete, Key::Write, &[Key::Read]),
+            (Right::Connect, Op::Connect, Key::Connect, &[Key::Read, Key::Connect]),
+        ] {
+            // Whatever a rule keeps from being read or reached is always reported.
+            let quiet = facts.quiet[key as usize] & !facts.layers(Tier::Deny, unless);
+            let Ruling { deny, ask, .. } = own[right as usize];
+            if deny != 0 && ask == 0 && deny & !quiet == 0 {
+                flags |= record::quiet_for_agent(op as u8);
             }
+            let child = rulings[right as usize];
+            if op == Op::Write && deny == 0 && child.deny != 0 && child.deny & !quiet == 0 {
+                flags |= record::QUIET_IF_NEW;
+            }
+        }
+        Record { rulings, own, grant: facts.grant, flags }
+    }
+
+    fn rulings(&self, kind: Kind, facts: &Facts) -> Rulings {
+        let mut rulings = Rulings::default();
+        match kind {
+            Kind::Peer => rulings[Right::Connect as usize] = self.ruling(Right::Connect, facts),
             Kind::Program | Kind::PipedProgram | Kind::Arguments => {
                 let [settles, ask, deny] =
                     Tier::ALL.map(|tier| facts.layers(tier, &[Key::Command]));
                 let lifted = facts.lifted(Tier::Deny, &[Key::Command]);
                 let (ask, deny) = (ask & !lifted, deny & !lifted);
                 let settles = (settles | lifted) & !(ask | deny);
-                record.rulings[Right::Exec as usize] =
-                    Ruling { deny, ask: ask & !deny, soft: 0, settles };
+                rulings[Right::Exec as usize] = Ruling { deny, ask: ask & !deny, soft: 0, settles };
             }
             Kind::Unknown | Kind::File | Kind::SealedFile => {
-                record.rulings = Right::ALL.map(|right| self.file_ruling(kind, right, facts));
-                record.flags = if facts.has(Mark::Quiet) { record::QUIET } else { 0 };
+                rulings = Right::ALL.map(|right| self.file_ruling(kind, right, facts));
             }
         }
-        record
+        rulings
     }
 
     fn file_ruling(&self, kind: Kind, right: Right, facts: &Facts) -> Ruling {
@@ -230,13 +306,14 @@ pub fn move_classes(stack: &Stack, dfa: &Dfa, records: &[Record]) -> Vec<u32> {
     let heard = |layers: Layers| layers & stack.enforcing;
     let mut views = Numbering::default();
     let view = |record: &Record| {
-        let rulings = record.rulings.map(|Ruling { deny, ask, soft, settles }| Ruling {
+        let heard = |Ruling { deny, ask, soft, settles }| Ruling {
             deny: heard(deny),
             ask: heard(ask),
             soft: heard(soft),
             settles: heard(settles),
-        });
-        views.number((rulings, record.grant))
+        };
+        let is_program = record.flags & record::PROGRAM != 0;
+        views.number((record.rulings.map(heard), record.own.map(heard), record.grant, is_program))
     };
     let numbers: Vec<u32> = records.iter().map(view).collect();
     if views.values.len() == records.len() {

@@ -131,7 +131,7 @@ fn is_shared(path: &Path) -> bool {
     SHARED.iter().any(|known| path == Path::new(known)) || path.parent().is_some_and(is_per_user)
 }
 
-/// The pattern for one path, without a trailing `/`, and with a wildcard for a process or user id.
+/// The pattern for one path, without a trailing `/`, and with a wildcard for what varies by run.
 pub fn spell(path: &Path) -> String {
     let mut text = String::new();
     for name in path.iter().skip(1) {
@@ -140,10 +140,30 @@ pub fn spell(path: &Path) -> String {
         match name.to_str() {
             Some(variable @ ("~" | "${workspace}")) if text.is_empty() => text += variable,
             _ if is_id => text += "/*",
-            _ => text += &format!("/{}", escape_path(name)),
+            _ => text += &format!("/{}", spell_directory(name)),
         }
     }
     text
+}
+
+/// The pattern for a name, with a wildcard for a counter, as in `wt-756`, or for mktemp's letters.
+fn spell_directory(name: &OsStr) -> String {
+    let text = name.to_str().unwrap_or_default();
+    let Some(at) = text.rfind(['-', '_', '.']).filter(|&at| at > 0) else {
+        return escape_path(name);
+    };
+    let (stem, end) = text.split_at(at + 1);
+    let has = |test: fn(&u8) -> bool| end.bytes().any(|byte| test(&byte));
+    // A version has dots, or fewer digits.
+    let is_counter = end.len() >= 3 && !stem.ends_with('.') && !has(|it| !it.is_ascii_digit());
+    let is_mixed = has(u8::is_ascii_digit)
+        && has(u8::is_ascii_alphabetic)
+        && !has(|it| !it.is_ascii_alphanumeric());
+    match (is_counter, end.len() >= 6 && (is_mixed || stem == "tmp.")) {
+        (true, _) => escape_path(stem) + "[0-9]*",
+        (_, true) => escape_path(stem) + "*",
+        _ => escape_path(name),
+    }
 }
 
 /// The pattern for a written file's name, with a wildcard for the part that a temporary name varies.

@@ -12,7 +12,7 @@ use serde::Deserialize;
 
 use super::Error;
 use crate::text::printable;
-use crate::{Context, Decision, Key, Parsed, Resolved, RuleRef, Target, normalise_host};
+use crate::{Context, Decision, Key, Parsed, Process, Resolved, RuleRef, Target, normalise_host};
 
 /// Far more than any event that the guard writes.
 const MAX_LINE_BYTES: u64 = 1 << 20;
@@ -37,6 +37,7 @@ pub(super) struct Event {
     pub reason: Option<String>,
     pub workspace: Option<String>,
     pub home: Option<String>,
+    pub process: Option<String>,
 }
 
 /// One thing that an agent tried, however often.
@@ -49,6 +50,8 @@ pub struct Attempt {
     pub by_rule: bool,
     pub home: Option<String>,
     pub workspace: Option<String>,
+    /// Whether it came from a child of the agent, which lacks its private rights.
+    pub is_child: bool,
 }
 
 #[derive(Debug, Default)]
@@ -109,14 +112,16 @@ impl History {
     fn add_event(&mut self, event: Event) -> Result<(), String> {
         let verdict = Verdict::REPORTED.into_iter().find(|verdict| verdict.name() == event.verdict);
         let verdict = verdict.ok_or_else(|| format!("unknown verdict {:?}", event.verdict))?;
-        let Event { op, target, rule, reason, home, workspace, count, .. } = event;
+        let Event { op, target, rule, reason, home, workspace, count, process, .. } = event;
+        let is_child = process.as_deref() == Some(Process::Child.name());
         let by_rule = rule.is_some();
         // Only the rule tells that the command read from a pipe.
         let piped = rule.is_some_and(|rule| rule.pattern.starts_with("| "));
         let target =
             if piped && !target.starts_with("| ") { format!("| {target}") } else { target };
         let key = Key::from_name(&op).filter(|_| by_rule || reason.is_none());
-        let attempt = key.map(|key| Attempt { key, target, verdict, by_rule, home, workspace });
+        let attempt =
+            key.map(|key| Attempt { key, target, verdict, by_rule, home, workspace, is_child });
         let Some(attempt) = attempt.filter(Attempt::is_usable) else {
             self.beyond_policy = self.beyond_policy.saturating_add(count);
             return Ok(());
@@ -196,7 +201,8 @@ impl<'a> Judge<'a> {
             }
         };
         let target = attempt.parsed_target()?;
-        let decision = policy.decide(attempt.key.op(), &target);
+        let process = if attempt.is_child { Process::Child } else { Process::Agent };
+        let decision = policy.decide_as(process, None, attempt.key.op(), &target);
         if let Some(rule) =
             policy.self_rule().filter(|_| decision.rule.is_none() && is_own(&target))
         {

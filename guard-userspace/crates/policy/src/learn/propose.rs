@@ -9,7 +9,9 @@ use guard_common::verdict::Verdict;
 use super::Error;
 use super::generalise::{self, HOME, Use, WORKSPACE};
 use super::history::{Attempt, History, Judge, is_own};
-use crate::{Context, Key, Parsed, Resolved, Target, escape_word, load_text};
+use crate::decide::sources;
+use crate::text::printable;
+use crate::{Context, Key, Lift, Parsed, Resolved, Target, Tier, escape_word, load_text};
 
 #[derive(Debug)]
 pub struct Proposal {
@@ -39,7 +41,7 @@ pub fn propose(
     let mut withheld = BTreeSet::new();
     let (mut fences, mut look_ups) = (Vec::new(), BTreeSet::new());
     let mut uses = BTreeMap::<Key, BTreeSet<Use>>::new();
-    let mut grants = Grants::new();
+    let (mut grants, mut excepts) = (Grants::new(), Grants::new());
     for attempt in history.attempts.keys() {
         let decision = judge.decide(attempt)?;
         if matches!(decision.verdict, None | Some(Verdict::Allow)) {
@@ -54,6 +56,10 @@ pub fn propose(
         };
         match (reason, target) {
             (Some(reason), target) => {
+                if decision.rule.is_some() {
+                    let (key, pattern) = exception(&mut judge, attempt, &target)?;
+                    excepts.entry(key).or_default().extend(pattern);
+                }
                 withheld.insert((attempt.key, attempt.target.clone(), reason));
                 // The proposal's own deny rules hold under a wider grant. The rest needs a fence.
                 let rule = decision.rule.or_else(|| secrets.decide(attempt.key.op(), &target).rule);
@@ -99,7 +105,33 @@ pub fn propose(
     }
     let extends: &[&str] =
         if base.extends_preset("secrets") { &[base_spec] } else { &[base_spec, "secrets"] };
-    Ok(Proposal { text: render(extends, &grants) + &guesses, withheld })
+    let mut text = render(extends, &grants) + &guesses;
+    if !excepts.is_empty() {
+        text += "\n# Rules refused these, so the same work fails again. To lift the rules, take out the `#`,\n\
+                 # and add to [allow] what isn't granted then.\n# [except]\n";
+        text.extend(lists(&excepts).lines().map(|line| format!("# {}\n", printable(line))));
+    }
+    Ok(Proposal { text, withheld })
+}
+
+/// What `[except]` would need for an attempt that a rule refused. Such rules flow up from `read`.
+fn exception(
+    judge: &mut Judge,
+    attempt: &Attempt,
+    target: &Target,
+) -> Result<(Key, Option<String>), Error> {
+    let Target::Path { names, directory } = target else {
+        return Ok((attempt.key, peer_pattern(target).or_else(|| Lift::pattern_for(target))));
+    };
+    let pattern =
+        names.first().map(|it| generalise::spell(it) + if *directory { "/." } else { "" });
+    for &key in sources(Tier::Deny, attempt.key).iter().rev() {
+        let decision = judge.decide(&Attempt { key, ..attempt.clone() })?;
+        if decision.rule.is_some() && decision.verdict != Some(Verdict::Allow) {
+            return Ok((key, pattern));
+        }
+    }
+    Ok((attempt.key, pattern))
 }
 
 fn allows(policy: &Resolved, key: Key, used: &Use) -> bool {
@@ -140,11 +172,16 @@ fn peer_pattern(target: &Target) -> Option<String> {
 }
 
 fn render(extends: &[&str], grants: &Grants) -> String {
-    let mut text = format!(
+    let head = format!(
         "# Proposed by `agent-guard learn`. It allows what the agent tried, wanted or not: read it first.\n\
          version = 1\nextends = {}\nmode = \"enforce\"\n\n[allow]\n",
         toml::Value::from(extends.to_vec())
     );
+    head + &lists(grants)
+}
+
+fn lists(grants: &Grants) -> String {
+    let mut text = String::new();
     for (key, patterns) in grants.iter().filter(|(_, patterns)| !patterns.is_empty()) {
         let lines =
             patterns.iter().map(|pattern| format!("    {},\n", toml::Value::from(&**pattern)));

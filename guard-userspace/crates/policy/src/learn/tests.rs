@@ -132,3 +132,27 @@ fn a_look_up_never_opens_every_port() {
     assert_eq!(table["allow"]["connect"], vec!["a.example:8443", "b.example:443"].into());
     assert_eq!(still_blocked(&proposal, &history), [""; 0]);
 }
+
+#[test]
+fn a_name_that_varies_by_run_is_not_hard_coded() {
+    let run = |number: u32, letters: &str| {
+        let lines = format!(
+            "write ~/wt-{number}/\n write ~/wt-{number}/a\n exec /srv/tmp.{letters}/run\n read /opt/jdk-17/a"
+        );
+        tried("/h", &lines)
+    };
+    let proposal = learn(&run(756, "AbCdEfGh"));
+    assert_eq!(still_blocked(&proposal, &run(9, "x1Y2z3W4")), [""; 0], "{}", proposal.text);
+    assert!(proposal.text.contains("/opt/jdk-17/a"), "{}", proposal.text);
+}
+
+#[test]
+fn what_a_rule_refused_comes_with_the_except_that_lifts_it() {
+    let history = tried("/h", "write ~/app/.env\n write ~/.bashrc\n read ~/a");
+    let base = policy("version = 1\nextends = ['workspace']");
+    let mut proposal = propose(&base, "workspace", &history, &Context::default()).unwrap();
+    assert_eq!(still_blocked(&proposal, &history), ["/h/.bashrc", "/h/app/.env"]);
+    let (head, except) = proposal.text.split_once("# [except]").unwrap();
+    proposal.text = format!("{head}[except]{}", except.replace("# ", ""));
+    assert_eq!(still_blocked(&proposal, &history), ["/h/.bashrc"], "no rule grants that");
+}

@@ -20,13 +20,11 @@ use serde::{Deserialize, Serialize};
 pub(super) use words::Words;
 pub use words::escape_word;
 
-use super::context::Context;
+use super::context::{Context, NO_WORKSPACE};
+use super::discovery::ListVariable;
 use super::error::Error;
 use super::keys::{Key, Tier};
 use super::limits::MAX_PATTERN_BYTES;
-
-/// Each directory above the workspace. It is a whole pattern, since nothing else makes sense of it.
-const WORKSPACE_PARENTS: &str = "${workspace_parents}/.";
 
 /// One pattern without braces or variables.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -56,7 +54,8 @@ pub(super) enum Variables<'a> {
 }
 
 impl<'a> Variables<'a> {
-    const NAMES: [&'static str; 4] = ["workspace", "git_dir", "git_common_dir", "git_pointer"];
+    const NAMES: [&'static str; 5] =
+        ["workspace", "repository", "git_dir", "git_common_dir", "git_pointer"];
 
     fn home(self) -> Result<&'a Path, Error> {
         match self {
@@ -73,18 +72,31 @@ impl<'a> Variables<'a> {
             text.split_once('}').ok_or_else(|| Error::new("`${` is never closed"))?;
         let Some(index) = Self::NAMES.iter().position(|known| *known == name) else {
             let error = Error::new(format!("unknown variable `${{{name}}}`"));
-            return Err(match name.eq_ignore_ascii_case("home") {
-                true => error.help("write `~` for the home directory"),
-                false => error.choose_from(name, &Self::NAMES),
+            let is_list =
+                ListVariable::NAMES.iter().any(|(list, _)| name.split(':').next() == Some(list));
+            return Err(if name.eq_ignore_ascii_case("home") {
+                error.help("write `~` for the home directory")
+            } else if is_list {
+                error.help(
+                    "it stands for many paths, so it can only start a policy's rule for files",
+                )
+            } else if name.bytes().any(|c| c.is_ascii_uppercase())
+                && !Self::NAMES.contains(&&*name.to_lowercase())
+            {
+                error.help(format!("for the environment's, write `${{env:{name}}}`"))
+            } else {
+                error.choose_from(name, &Self::NAMES)
             });
         };
         let Self::Of(context) = self else { return Ok((Some(self.home()?), rest)) };
         if context.workspace.is_none() {
-            let error = Error::new(format!("`${{{name}}}` needs a workspace, and there is none"));
+            let error = Error::new(format!("`${{{name}}}` {NO_WORKSPACE}"));
             return Err(error.help("pass --workspace DIR"));
         }
         let Context { workspace, git_dir, git_common_dir, git_pointer, .. } = context;
-        Ok(([workspace, git_dir, git_common_dir, git_pointer][index].as_deref(), rest))
+        let [workspace, git_dir, common, pointer] =
+            [workspace, git_dir, git_common_dir, git_pointer].map(Option::as_deref);
+        Ok(([workspace, context.repository(), git_dir, common, pointer][index], rest))
     }
 }
 
@@ -106,13 +118,6 @@ impl Matcher {
             match key {
                 Key::Command => matchers.extend(words::parse_command(&text, variables)?),
                 Key::Connect => matchers.extend(network::parse(&text, variables)?),
-                _ if text == WORKSPACE_PARENTS => {
-                    let (workspace, _) = variables.take("workspace}")?;
-                    let parents = workspace.into_iter().flat_map(|path| path.ancestors().skip(1));
-                    matchers.extend(
-                        parents.map(|path| Self::Path(PathGlob::literal(path, End::Itself))),
-                    );
-                }
                 _ => matchers.extend(PathGlob::parse(&text, variables)?.map(Self::Path)),
             }
         }

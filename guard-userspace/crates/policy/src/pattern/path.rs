@@ -130,6 +130,11 @@ impl PathGlob {
         self.literal_names().count() == self.names.len()
     }
 
+    /// Whether the two differ in a name before either has a wildcard.
+    pub fn is_apart_from(&self, other: &Self) -> bool {
+        self.literal_names().zip(other.literal_names()).any(|(ours, theirs)| ours != theirs)
+    }
+
     /// Whether, as an allow rule, it covers the directory with these names or anything in it.
     pub fn leads_into(&self, directory: &[&[u8]]) -> bool {
         for (index, actual) in directory.iter().enumerate() {
@@ -240,7 +245,9 @@ fn not_absolute(text: &str) -> Error {
         "*" | "**" => "write `/**` for everything".to_owned(),
         "." => "write `${workspace}`".to_owned(),
         _ if text.starts_with("$HOME") => format!("write `{}`", text.replacen("$HOME", "~", 1)),
-        _ if text.starts_with('$') => "write a variable in braces: `${workspace}`".to_owned(),
+        _ if text.starts_with('$') => {
+            "write a variable like `${workspace}` or `${env:NAME}`".to_owned()
+        }
         _ => format!("write `${{workspace}}/{relative}`, or `**/{relative}` for any directory"),
     })
 }

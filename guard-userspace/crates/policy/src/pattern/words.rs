@@ -75,6 +75,23 @@ impl Words {
         Ok(Some(Self(pieces)))
     }
 
+    /// What a pattern for the names of environment variables stands for.
+    pub(crate) fn of_names(text: &str) -> Result<Vec<Self>, Error> {
+        let name = |name: &String| {
+            let is_plain = |c: char| c.is_ascii_alphanumeric() || "_*-.".contains(c);
+            if name.is_empty() || !name.chars().all(is_plain) {
+                return Err(Error::new("this is not the name of a variable")
+                    .help("write one name, without `$` or a value; `*` stands for any text"));
+            }
+            Self::try_from(name.clone())
+        };
+        super::braces::expand(text)?.iter().map(name).collect()
+    }
+
+    pub fn is_literal(&self) -> bool {
+        !self.0.contains(&Piece::Star)
+    }
+
     pub fn pieces(&self) -> &[Piece] {
         &self.0
     }

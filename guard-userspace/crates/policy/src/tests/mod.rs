@@ -6,9 +6,11 @@ mod except;
 mod files;
 mod fuzz;
 mod language;
+mod launch;
 mod lifts;
 mod personal;
 mod presets;
+mod private;
 mod scale;
 mod spelling;
 
@@ -103,6 +105,11 @@ fn move_class(table: &[u64], directory: &str) -> u64 {
 /// Checks lines of `VERDICT OP TARGET` against the plain matcher and the table.
 #[track_caller]
 fn expect(policy: &Resolved, lines: &str) {
+    expect_as(Process::Agent, policy, lines);
+}
+
+#[track_caller]
+fn expect_as(process: Process, policy: &Resolved, lines: &str) {
     let stack = Stack::of(policy.clone());
     let table = compile(&stack, &one_disk()).unwrap();
     for line in lines.lines().map(str::trim).filter(|line| !line.is_empty()) {
@@ -110,10 +117,15 @@ fn expect(policy: &Resolved, lines: &str) {
         let (key, target) = rest.trim_start().split_once(' ').unwrap();
         let op = Key::from_name(key).unwrap().op();
         let target = Target::parse(op, target.trim_start()).unwrap();
-        let verdict = policy.decide(op, &target).verdict;
+        let verdict = policy.decide_as(process, None, op, &target).verdict;
         assert_eq!(verdict.map_or("none", Verdict::name), expected, "{line}");
         if !matches!(target, Target::Host { .. }) {
-            let compiled = ruling(&table, &keys(&target), right_of(op)).verdict(stack.enforcing).0;
+            let first = if process == Process::Agent { record::OWN } else { 0 };
+            let cells = keys(&target)
+                .into_iter()
+                .map(|key| field(&table, &key, first + right_of(op) as u32));
+            let compiled =
+                Ruling::from_cell(cells.fold(0, |all, cell| all | cell)).verdict(stack.enforcing).0;
             assert_eq!(compiled, verdict.unwrap_or(Verdict::Allow), "in the table: {line}");
         }
     }

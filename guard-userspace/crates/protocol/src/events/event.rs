@@ -50,6 +50,9 @@ pub struct Event {
     /// What a person can do about it, or why nothing is offered.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub advice: Option<String>,
+    /// `agent` or `child`, for an event that a process caused.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub process: Option<String>,
 }
 
 impl Event {
@@ -79,6 +82,9 @@ impl Event {
     /// The rule, default or floor item that caused the verdict, in words.
     pub fn cause(&self) -> String {
         match (&self.rule, &self.reason) {
+            (Some(rule), None) if rule.tier == "private" => {
+                format!("{rule}: only the agent's own process may")
+            }
             (Some(rule), reason) => {
                 let also = reason.as_ref().map(|reason| format!("; {reason}")).unwrap_or_default();
                 format!("{rule}{also}")

@@ -1,0 +1,111 @@
+//! Which processes are an agent's own, and so have its `[private]` rights.
+//!
+//! The launched process has a mark, and a fork inherits one. A fork loses it by running any file
+//! but one of the agent's programs, and nothing in a scope can make a mark. So whatever goes wrong
+//! here, such as a full map, leaves a child.
+
+use guard_common::maps::mark_request;
+use guard_common::table::{State, Table, record};
+
+use crate::kernel::{Task, global};
+use crate::maps::{BoundTable, MARKS, Mark};
+use crate::request::AccessRequest;
+use crate::scope::ScopeRef;
+
+/// The mark of the process that `task` is a thread of, if it is for this scope's agent.
+#[inline(always)]
+fn mark_of(scope: ScopeRef, task: Task) -> Option<&'static mut Mark> {
+    // SAFETY: the entry stays allocated while this program runs. Only its own exec changes it.
+    let mark = unsafe { &mut *MARKS.get_ptr_mut(task.leader()?.0)? };
+    (mark.agent == scope.agent()).then_some(mark)
+}
+
+global! {
+    guard_is_own as fn is_current_own(slot: &mut u32) -> u32, or 0, {
+        let scope = ScopeRef::at(*slot).filter(|scope| scope.fixed().depth == 0);
+        u32::from(scope.is_some_and(|scope| mark_of(scope, Task::current()).is_some()))
+    }
+}
+
+/// Whether the current process is the agent's own. None in a subagent is.
+#[inline(always)]
+pub fn is_own(mut slot: u32) -> bool {
+    is_current_own(&mut slot) != 0
+}
+
+/// Whether the current process is a child, and `target` has rights that it lacks.
+#[inline(always)]
+pub fn is_shielded(scope: ScopeRef, target: Task) -> bool {
+    let flags = BoundTable::of(scope.binding()).and_then(|it| it.field(State::ROOT, record::FLAGS));
+    flags.is_none_or(|flags| flags & record::SHIELDED != 0)
+        && mark_of(scope, target).is_some()
+        && !is_own(scope.slot)
+}
+
+/// Returns whether there was room.
+#[inline(always)]
+pub fn set(scope: ScopeRef, task: Task, launched: bool) -> bool {
+    let mark = Mark { agent: scope.agent(), launched: launched.into(), runs_program: 0 };
+    MARKS.insert(task.0, mark, 0).is_ok()
+}
+
+#[inline(always)]
+pub fn forget(task: Task) {
+    let _ = MARKS.remove(task.0);
+}
+
+/// Called for a new process, and not for a new thread.
+#[inline(always)]
+pub fn pass_on(scope: ScopeRef, child: Task) {
+    if is_own(scope.slot) {
+        set(scope, child, false);
+    }
+}
+
+/// Carries out one of root's `mark_request`s. Returns whether `target` is then the agent's own.
+#[inline(always)]
+pub fn serve(request: u32, scope: ScopeRef, target: Task) -> Option<bool> {
+    Some(
+        scope.fixed().depth == 0
+            && match request {
+                mark_request::QUERY => mark_of(scope, target).is_some(),
+                _ => set(scope, target.leader()?, request == mark_request::LAUNCHED),
+            },
+    )
+}
+
+#[inline(always)]
+fn is_program(request: &AccessRequest) -> Option<bool> {
+    let flags =
+        BoundTable::of(request.binding)?.field(request.path_state.state()?, record::FLAGS)?;
+    Some(flags & record::PROGRAM != 0)
+}
+
+global! {
+    /// Notes what the current process is about to run. It keeps its mark as long as it has the
+    /// agent's memory, or another child could read that.
+    guard_begin_exec as pub fn begin_exec(request: &mut AccessRequest) -> u32, or 0, {
+        let task = Task::current();
+        if let Some(mark) = ScopeRef::at(request.slot).and_then(|scope| mark_of(scope, task)) {
+            mark.runs_program = (is_program(request) == Some(true)).into();
+            // A thread that execs becomes the main task.
+            if task.leader().is_some_and(|leader| leader.0 != task.0) {
+                let _ = MARKS.insert(task.0, *mark, 0);
+            }
+        }
+        0
+    }
+}
+
+/// Called once the current process has its new memory, and before it runs.
+#[inline(always)]
+pub fn finish_exec() {
+    let task = Task::current();
+    // SAFETY: as in `mark_of`.
+    let Some(mark) = MARKS.get_ptr_mut(task.0).map(|mark| unsafe { &mut *mark }) else { return };
+    if mark.launched | mark.runs_program == 0 {
+        // No agent has serial 0, so the mark is void even if its removal fails.
+        mark.agent = 0;
+        forget(task);
+    }
+}

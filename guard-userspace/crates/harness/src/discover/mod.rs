@@ -1,0 +1,88 @@
+//! Looks at a launch, as the user, for the values of the presets' list variables.
+//!
+//! Nothing here grants anything. The policy decides what a value is for, and leaves out a grant
+//! whose cause an agent could have written.
+
+mod committed;
+mod formats;
+mod redact;
+mod settings;
+mod shared;
+mod toolchains;
+mod tree;
+
+use std::ffi::{OsStr, OsString};
+use std::fs::File;
+use std::io::Read;
+use std::path::Path;
+
+use guard_policy::tools::TOOLS;
+use guard_policy::{Context, Discovery, looking_at};
+use rustix::fs::{Mode, OFlags};
+
+pub use self::shared::Redacted;
+
+/// The most that is read of any settings or committed file.
+const MAX_FILE_BYTES: u64 = 1 << 20;
+
+/// What was found, and what the person should hear of it.
+#[derive(Default)]
+pub struct Findings {
+    pub discovery: Discovery,
+    /// The files that `discovery.stand_ins` name. Nothing has written them yet.
+    pub copies: Vec<Redacted>,
+    pub notices: Vec<String>,
+}
+
+/// The content of a regular file that isn't too large. A FIFO that an agent left is not waited for.
+fn read(path: &Path) -> Option<Vec<u8>> {
+    looking_at(path);
+    let flags = OFlags::RDONLY | OFlags::NONBLOCK | OFlags::NOCTTY | OFlags::CLOEXEC;
+    let file = File::from(rustix::fs::open(path, flags, Mode::empty()).ok()?);
+    let length =
+        file.metadata().ok().filter(|it| it.is_file() && it.len() <= MAX_FILE_BYTES)?.len();
+    let mut bytes = Vec::with_capacity(length as usize + 1);
+    file.take(MAX_FILE_BYTES).read_to_end(&mut bytes).ok().map(|_| bytes)
+}
+
+/// `HOST:PORT` of a proxy's URL, whose scheme is often left out.
+fn proxy(url: &str) -> Option<String> {
+    let uri: ureq::http::Uri = url.trim().parse().ok()?;
+    let usual = match uri.scheme_str() {
+        Some("https") => 443,
+        Some("http") => 80,
+        _ => 1080,
+    };
+    let host = uri.host().map(|host| if host == "localhost" { "127.0.0.1" } else { host })?;
+    Some(format!("{host}:{}", uri.port_u16().unwrap_or(usual)))
+}
+
+/// `command` is the program that is about to be started, if any.
+pub fn discover(
+    context: &Context,
+    env: Vec<(OsString, OsString)>,
+    command: Option<&OsStr>,
+) -> Findings {
+    let proxies = env.iter().filter_map(|(name, value)| {
+        let is_proxy = ["http_proxy", "https_proxy", "all_proxy"]
+            .iter()
+            .any(|it| name.eq_ignore_ascii_case(it));
+        Some((name.to_str().filter(|_| is_proxy)?.to_owned(), proxy(value.to_str()?)?))
+    });
+    let proxies = proxies.collect();
+    let path = env.iter().find(|(name, _)| name == "PATH").map(|(_, path)| path.clone());
+    let mut findings = Findings { discovery: Discovery::of_env(env), ..Findings::default() };
+    findings.discovery.proxies = proxies;
+
+    toolchains::find(&mut findings, context, path.unwrap_or_default(), command);
+    for tool in TOOLS {
+        settings::find(&mut findings, context, tool);
+        shared::find(&mut findings, context, tool);
+    }
+    tree::find(&mut findings, context);
+    // The same launch gives the same policy, whose table is then at hand.
+    let found = &mut findings.discovery.found;
+    found.sort();
+    found.dedup_by(|a, b| (a.list, &a.pattern, &a.tool) == (b.list, &b.pattern, &b.tool));
+    findings
+}

@@ -1,0 +1,159 @@
+//! What `run` saw at a launch: the environment, and the values of the list variables.
+//!
+//! It is the caller's word. So a policy vets each grant that comes from it, and a ceiling takes none.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::context::Context;
+use super::limits::MAX_PATTERN_BYTES;
+use super::pattern::{Matcher, Variables};
+use super::rules::Key;
+use super::substitute::Substitution;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Discovery {
+    /// The variables that are set and not empty. A value that isn't kept is `None`.
+    pub(super) env: BTreeMap<String, Option<String>>,
+    pub found: Vec<Found>,
+    pub stand_ins: Vec<StandIn>,
+    /// Each proxy that the environment names: the variable, and `HOST:PORT`.
+    pub proxies: Vec<(String, String)>,
+}
+
+/// The variables that stand for any number of paths.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ListVariable {
+    Programs,
+    Settings,
+    Stores,
+    Secrets,
+    Tokens,
+    Protected,
+    ProjectSettings,
+    ProjectOpen,
+    Committed,
+    GitDirs,
+    CommandModules,
+    WorkspaceParents,
+}
+
+impl ListVariable {
+    pub(super) const NAMES: [(&'static str, Self); 12] = [
+        ("programs", Self::Programs),
+        ("settings", Self::Settings),
+        ("stores", Self::Stores),
+        ("secrets", Self::Secrets),
+        ("tokens", Self::Tokens),
+        ("protected", Self::Protected),
+        ("project_settings", Self::ProjectSettings),
+        ("project_open", Self::ProjectOpen),
+        ("committed", Self::Committed),
+        ("git_dirs", Self::GitDirs),
+        ("command_modules", Self::CommandModules),
+        ("workspace_parents", Self::WorkspaceParents),
+    ];
+}
+
+/// One value of a list variable.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Found {
+    pub list: ListVariable,
+    /// An absolute pattern.
+    pub pattern: String,
+    /// The tool whose settings led to it.
+    pub tool: Option<String>,
+    /// Why it is there, in words.
+    pub origin: String,
+    /// The files that led to it. It grants nothing where an agent can write one of them.
+    pub sources: Vec<String>,
+}
+
+/// A file of settings that holds tokens too, and what its tool can be given instead.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct StandIn {
+    pub original: String,
+    /// The copy without tokens.
+    pub copy: String,
+    /// The variables that lead the tool to it.
+    pub variables: Vec<(String, String)>,
+}
+
+/// Whether a variable of this name is likely to hold a secret.
+pub fn looks_secret(name: &str) -> bool {
+    const WORDS: [&str; 10] = [
+        "TOKEN",
+        "AUTHTOKEN",
+        "SECRET",
+        "PASSWORD",
+        "PASSWD",
+        "PASSPHRASE",
+        "CREDENTIALS",
+        "KEY",
+        "APIKEY",
+        "PAT",
+    ];
+    name.split('_').any(|word| WORDS.iter().any(|it| word.eq_ignore_ascii_case(it)))
+        || name == "PGPASSWORD"
+}
+
+/// The names in each `${env:NAME…}` of a pattern.
+pub(super) fn env_names(pattern: &str) -> impl Iterator<Item = &str> {
+    pattern.split("${env:").skip(1).filter_map(|rest| rest.split([':', '}']).next())
+}
+
+impl Discovery {
+    /// Takes an environment. The controller stores it, so values that may be secrets are left out.
+    pub fn of_env(variables: impl IntoIterator<Item = (OsString, OsString)>) -> Self {
+        let kept = |(name, value): (OsString, OsString)| {
+            let name = name.into_string().ok().filter(|_| !value.is_empty())?;
+            let value = value.into_string().ok().filter(|value| {
+                let has_login = value.contains("://") && value.contains('@');
+                let is_secret = has_login || looks_secret(&name) && !value.starts_with(['/', '~']);
+                value.len() < MAX_PATTERN_BYTES && !is_secret
+            });
+            Some((name, value))
+        };
+        Self { env: variables.into_iter().filter_map(kept).collect(), ..Self::default() }
+    }
+
+    pub fn variable(&self, name: &str) -> Option<&str> {
+        self.env.get(name)?.as_deref()
+    }
+
+    /// This without the variables that no pattern names, which differ from one launch to the next.
+    pub(super) fn only(&self, names: &BTreeSet<&str>) -> Self {
+        let env = self.env.iter().filter(|(name, _)| names.contains(name.as_str()));
+        Self {
+            env: env.map(|(name, value)| (name.clone(), value.clone())).collect(),
+            found: self.found.clone(),
+            stand_ins: self.stand_ins.clone(),
+            proxies: self.proxies.clone(),
+        }
+    }
+
+    /// Where one of a tool's patterns points in this environment, up to its first wildcard.
+    pub fn paths(&self, pattern: &str, context: &Context) -> Vec<PathBuf> {
+        let variables = Variables::Of(context);
+        let substitution = Substitution { variables, discovery: self, is_ceiling: false };
+        let variants = substitution.variants(Key::Read, pattern, true).unwrap_or_default();
+        let matchers =
+            variants.iter().flat_map(|it| Matcher::parse(Key::Read, &it.text, variables));
+        let path = |matcher| match matcher {
+            Matcher::Path(glob) => Some(glob.literal_part()),
+            _ => None,
+        };
+        matchers.flatten().filter_map(path).collect()
+    }
+}
+
+impl Found {
+    /// A path and what lies in it.
+    pub fn new(list: ListVariable, path: &Path, origin: String) -> Self {
+        Self { list, pattern: super::escape_path(path), tool: None, origin, sources: Vec::new() }
+    }
+}

@@ -1,0 +1,93 @@
+//! What is known about each tool and harness. The data is policies/data/tools.toml.
+
+/// The text of that file.
+pub const TEXT: &str = include_str!("../../../../policies/data/tools.toml");
+pub const TOOLS: &[Tool] = include!(concat!(env!("OUT_DIR"), "/tools.rs"));
+
+type Texts = &'static [&'static str];
+
+/// One entry. The head of the file explains each key.
+#[derive(Debug)]
+pub struct Tool {
+    pub name: &'static str,
+    pub programs: Texts,
+    pub settings: Texts,
+    pub stores: Texts,
+    pub secrets: Texts,
+    pub tokens: Texts,
+    pub optional: bool,
+
+    pub on_path: &'static str,
+    pub siblings: Texts,
+
+    pub sources: Texts,
+    pub project_sources: Texts,
+    pub format: &'static str,
+    pub includes: Texts,
+    pub files: Texts,
+    pub runs: Texts,
+
+    pub shared: Texts,
+    pub variable: Texts,
+    pub login: bool,
+
+    pub harness: bool,
+    pub project_settings: Texts,
+    pub project_open: Texts,
+    pub committable: Texts,
+    pub scripts: Texts,
+    pub titles: Texts,
+    pub environment: Texts,
+}
+
+impl Tool {
+    const NONE: Self = Self {
+        name: "",
+        programs: &[],
+        settings: &[],
+        stores: &[],
+        secrets: &[],
+        tokens: &[],
+        optional: false,
+        on_path: "",
+        siblings: &[],
+        sources: &[],
+        project_sources: &[],
+        format: "",
+        includes: &[],
+        files: &[],
+        runs: &[],
+        shared: &[],
+        variable: &[],
+        login: false,
+        harness: false,
+        project_settings: &[],
+        project_open: &[],
+        committable: &[],
+        scripts: &[],
+        titles: &[],
+        environment: &[],
+    };
+
+    pub fn named(name: &str) -> Option<&'static Self> {
+        TOOLS.iter().find(|tool| tool.name == name)
+    }
+
+    /// The agents that have a preset, which has the name of their command.
+    pub fn harnesses() -> impl Iterator<Item = &'static Self> {
+        TOOLS.iter().filter(|tool| tool.harness)
+    }
+
+    /// Whether only a pattern that names it, such as `${settings:ssh}`, grants its files.
+    pub fn is_on_request(&self) -> bool {
+        self.optional || self.harness
+    }
+
+    pub(super) fn patterns(&self) -> impl Iterator<Item = &'static str> {
+        let Self { programs, settings, stores, secrets, tokens, sources, shared, .. } = *self;
+        [programs, settings, stores, secrets, tokens, sources, shared]
+            .into_iter()
+            .flatten()
+            .copied()
+    }
+}

@@ -1,0 +1,138 @@
+//! Which symlinks, variables and settings may widen a policy.
+//!
+//! An agent must not be able to plant the cause of a later grant. And a variable is set for many
+//! reasons, so no value may open the home directory or move a deny off a secret.
+
+use std::cell::OnceCell;
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use guard_common::verdict::{Op, Verdict};
+
+use super::boundary::{Boundary, LAUNCHES};
+use super::context::Context;
+use super::pattern::{Matcher, Name, names_of};
+use super::presets::preset_of_label;
+use super::rules::{Derived, Key, List, Resolved, Rule, Tier};
+use super::symlinks::Symlinks;
+use super::target::Target;
+use super::warnings::Warning;
+
+/// Below the home directory: itself, and what holds the files of many programs.
+const SHARED: [&str; 6] = ["", ".cache", ".config", ".local", ".local/share", ".local/state"];
+/// Where an earlier agent could write, whatever this policy says.
+const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
+
+pub(super) struct Trust<'a> {
+    /// The policy with every link followed and nothing vetted.
+    widest: Resolved,
+    context: &'a Context,
+    writable: HashMap<PathBuf, Option<Verdict>>,
+    ways_out: OnceCell<Boundary>,
+}
+
+/// Whether the pattern covers files of any name in `directory`.
+fn opens(matcher: &Matcher, directory: &Path, grants: bool) -> bool {
+    let Matcher::Path(glob) = matcher else { return false };
+    let mut names = names_of(directory);
+    names.push(b"q7q");
+    glob.matches(&names, false, grants)
+}
+
+impl<'a> Trust<'a> {
+    pub fn new(widest: Resolved, context: &'a Context) -> Self {
+        Self { widest, context, writable: HashMap::new(), ways_out: OnceCell::new() }
+    }
+
+    fn write_verdict(&mut self, path: &Path) -> Option<Verdict> {
+        let decide = || self.widest.decide(Op::Write, &Target::file(path)).verdict;
+        *self.writable.entry(path.to_owned()).or_insert_with(decide)
+    }
+
+    /// Whether a rule that widens access follows this link.
+    pub fn follows(&mut self, link: &Path, derived: Option<&Derived>) -> bool {
+        let Context { home, workspace, .. } = self.context;
+        // Settings that are links are protected, wherever they lie.
+        let is_protected = || {
+            self.widest
+                .decide(Op::Write, &Target::file(link))
+                .rule
+                .is_some_and(|it| it.tier == "deny")
+        };
+        let projects = self.context.repository().or(workspace.as_deref()).into_iter();
+        let mut places =
+            projects.chain(TEMPORARY.map(Path::new)).filter(|it| !home.starts_with(it));
+        let is_suspect = match derived {
+            None => false,
+            Some(Derived::Above) => true,
+            Some(_) => places.any(|place| link.starts_with(place)) && !is_protected(),
+        };
+        !is_suspect && self.write_verdict(link) != Some(Verdict::Allow)
+    }
+
+    /// Takes from a list what the launch may not add, and says what that was.
+    pub fn vet(&mut self, list: &mut List, symlinks: &mut Symlinks) -> Vec<Warning> {
+        let widening = if list.tier == Tier::Allow { &list.rules } else { &list.exceptions };
+        let objections =
+            Vec::from_iter(widening.iter().map(|rule| self.objection(list, rule, symlinks)));
+        let said = widening.iter().zip(&objections).filter(|(rule, _)| !rule.foreign);
+        let warnings = Vec::from_iter(said.filter_map(|(rule, why)| {
+            let message = format!("left out ({}): {}", rule.origin.as_ref()?, why.as_ref()?);
+            Some(Warning { message, rule: Some(list.cite(rule)) })
+        }));
+        let ([widening, narrowing], mut objections) = (list.sides(), objections.iter());
+        widening.retain(|_| objections.next().is_some_and(Option::is_none));
+        for rule in widening.iter_mut().chain(narrowing).filter(|rule| rule.derived.is_some()) {
+            Arc::make_mut(rule).derived = None;
+        }
+        warnings
+    }
+
+    fn objection(&mut self, list: &List, rule: &Rule, symlinks: &mut Symlinks) -> Option<String> {
+        let (derived, grants) = (rule.derived.as_ref()?, list.tier == Tier::Allow);
+        let opened = |directory: &Path| rule.any.iter().any(|it| opens(it, directory, grants));
+        let home = &self.context.home;
+        let shared = SHARED
+            .iter()
+            .map(|it| home.join(it))
+            .chain(home.ancestors().skip(1).map(PathBuf::from));
+        if let Some(directory) = shared.into_iter().find(|it| opened(it)) {
+            return Some(format!("it would open all of {}", directory.display()));
+        }
+        match derived {
+            Derived::Found(sources) => sources.iter().find_map(|source| {
+                let route = symlinks.walk(source.as_ref());
+                // A link leads to the file, whatever that holds.
+                let is_link = rule.any.iter().any(|it| it.covers(&Target::file(&route.real), true));
+                let real = (!is_link || route.hops.is_empty()).then_some(route.real);
+                let mut names = route.hops.into_iter().map(|hop| hop.link).chain(real);
+                let name = names.find(|name| self.write_verdict(name) != Some(Verdict::Deny))?;
+                Some(format!("the agent can write {}, which names it", name.display()))
+            }),
+            // In a person's own rule, a variable means what they say.
+            Derived::Variable if preset_of_label(&list.file).is_none() => None,
+            Derived::Variable if grants => {
+                let ways_out = self.ways_out.get_or_init(|| Boundary::of_context(self.context));
+                // A preset may grant an agent's socket, but none that starts processes.
+                let key = if list.key == Key::Connect { Key::Read } else { list.key };
+                let why = rule.any.iter().find_map(|it| {
+                    ways_out
+                        .met_by(key, it)
+                        .filter(|why| list.key != Key::Connect || *why == LAUNCHES)
+                })?;
+                Some(why.to_owned())
+            }
+            Derived::Variable if rule.foreign => None,
+            Derived::Variable => {
+                let is_placed = |it: &&Matcher| matches!(it, Matcher::Path(glob) if glob.names.first() != Some(&Name::AnyDepth));
+                let meets = |denied: &Matcher| rule.any.iter().any(|it| it.meets(denied));
+                let mut projects =
+                    self.context.workspace.as_deref().into_iter().chain(self.context.repository());
+                (projects.any(opened) || list.matchers().filter(is_placed).any(meets))
+                    .then(|| "it would take a deny off a secret".to_owned())
+            }
+            Derived::Above => None,
+        }
+    }
+}
