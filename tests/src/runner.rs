@@ -21,9 +21,10 @@ fn setting(name: &str) -> Option<String> {
 
 /// Slow groups, each with a guest of its own, so that they can run side by side. A case that asks
 /// for a special guest leaves its group.
-const GROUPS: [(&str, &str); 17] = [
+const GROUPS: [(&str, &str); 18] = [
     ("allow::", "agents"),
     ("personal::", "agents"),
+    ("private::", "agents"),
     ("ask::", "asking"),
     ("commands::", "asking"),
     ("harness::real::real_openclaw", "slow-clock"),

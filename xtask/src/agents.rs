@@ -1,4 +1,4 @@
-//! The real agent harnesses that guest tests run.
+//! The real harnesses, and the tools beyond Debian's, that guest tests run.
 
 use std::path::Path;
 use std::process::Command;
@@ -9,11 +9,21 @@ use crate::payload::Payload;
 use crate::{cache, host};
 
 /// A case whose name has the first column gets that package. docs/agents.md names the versions.
-const PACKAGES: [(&str, &str); 3] = [
+const PACKAGES: [(&str, &str); 11] = [
     ("real_claude", "@anthropic-ai/claude-code-linux-x64@2.1.358"),
     ("real_codex", "@openai/codex@0.177.3"),
     ("real_openclaw", "openclaw@2026.9.6"),
+    ("real_pi", "@earendil-works/pi-coding-agent@0.74.2"),
+    ("real_gemini", "@google/gemini-cli@0.72.0"),
+    ("real_opencode", "opencode-linux-x64@1.19.5"),
+    ("real_copilot", "@github/copilot@1.0.102"),
+    ("with_mcp", "@modelcontextprotocol/server-filesystem@2026.8.31"),
+    ("real_pnpm", "@pnpm/exe.linux-x64@12.30.1"),
+    ("pnpm_bun", "@oven/bun-linux-x64@1.5.0"),
+    ("and_corepack", "corepack@0.34.7"),
 ];
+const PYTHON_TOOLS: [&str; 3] = ["uv", "poetry", "pre-commit"];
+const JVM_TOOLS: &str = "maven gradle";
 /// OpenClaw needs a newer Node than Debian's.
 const NODE: &str = "nodejs=24.16.0";
 
@@ -27,11 +37,26 @@ pub fn add_to(payload: &mut Payload, cases: &[String]) -> Result<()> {
         // Where `npm install --global` puts them, and so where the presets expect them.
         payload.copy(&installed.join("lib/node_modules"), "lib/node_modules")?;
     }
-    if is_wanted("real_openclaw") {
-        let node = cache::entry("node", &[NODE], |dir| {
-            host::step(&format!("Downloading {NODE}"), || host::conda(NODE, &dir.join("env"), true))
+    for (name, packages, directory) in
+        [("real_openclaw", NODE, "node"), ("real_maven", JVM_TOOLS, "jvm")]
+    {
+        if is_wanted(name) {
+            let installed = cache::entry(directory, &[packages], |dir| {
+                host::step(&format!("Downloading {packages}"), || {
+                    host::conda(packages, &dir.join("env"), true)
+                })
+            })?;
+            payload.copy(&installed.join("env"), directory)?;
+        }
+    }
+    if is_wanted("real_uvx") {
+        let installed = cache::entry("python", &PYTHON_TOOLS, |dir| {
+            // Wheels for the guests' Python, of which none runs here.
+            let mut pip = Command::new("pip");
+            pip.args(["install", "--only-binary=:all:", "--python-version=3.13", "--target"]);
+            host::run_quietly(pip.arg(dir.join("env")).args(PYTHON_TOOLS))
         })?;
-        payload.copy(&node.join("env"), "node")?;
+        payload.copy(&installed.join("env"), "python")?;
     }
     Ok(())
 }

@@ -133,5 +133,7 @@ pub fn conda(package: &str, prefix: &Path, with_dependencies: bool) -> Result<()
     ensure!(has_program("micromamba"), "{package} comes from conda-forge: install micromamba");
     let mut micromamba = Command::new("micromamba");
     micromamba.args(["create", "--yes", "--channel", "conda-forge", "--prefix"]).arg(prefix);
-    run_quietly(micromamba.args((!with_dependencies).then_some("--no-deps")).arg(package))
+    run_quietly(
+        micromamba.args((!with_dependencies).then_some("--no-deps")).args(package.split(' ')),
+    )
 }

@@ -61,12 +61,24 @@ answer_the_request() {
         as_dev agent-guard approvals allow "$id"
 }
 
+# An agent that reads a key itself, and has a child try, once the upgrade is over.
+start_keeper() {
+    printf 'version = 1\nextends = ["fleet"]\n' >/etc/agent-guard/policies/keeper.toml
+    echo key >/srv/work/key
+    # shellcheck disable=SC2016 # The agent's shell expands these.
+    as_dev agent-guard run --policy keeper -- bash -c '
+        cd /srv/work; touch waiting; until test -e upgraded; do sleep 1; done
+        read -r own <key; echo "$own $(cat key || echo refused)" >kept' &
+    eventually test -e /srv/work/waiting
+}
+
 the_released_builds_agents_survive_the_upgrade() {
     dpkg --install /usr/local/share/released.deb
     install -m 644 /usr/local/share/fleet.toml /etc/agent-guard/policies/
     fails guarded asker -- cat /srv/asked
     eventually answer_the_request
     start_prober
+    start_keeper
     # It reads the approved file, and reaches the server that it started before the upgrade.
     guarded asker --workspace /srv/work -- python3 -c '
 import os, socket, time
@@ -85,7 +97,11 @@ open("survived", "w").write(open("/srv/asked").read())' &
     contains "$(agent-guard doctor)" speed
     prober_is_still_denied
     (($(agent-guard status --json | jq '.agents[] | select(.id == "prober") | .denials') > counted))
+    echo 'private.read = ["/srv/work/key"]' >>/etc/agent-guard/policies/keeper.toml
+    agent-guard reload
     touch /srv/work/upgraded
+    eventually test -s /srv/work/kept
+    equals "$(cat /srv/work/kept)" "key refused"
     wait "$!"
     equals "$(cat /srv/work/survived)" hunter2
     stop_prober

@@ -7,6 +7,7 @@ use crate::support::*;
 cases!(
     guards_running_processes_at_any_depth_until_detached,
     refuses_overlapping_cgroups,
+    the_oldest_process_is_the_agents_own_and_stays_the_only_one,
     a_removed_cgroup_is_forgotten,
     a_setuid_program_gains_nothing_there,
 );
@@ -117,4 +118,18 @@ fn a_setuid_program_gains_nothing_there() {
     assert_eq!(probe.succeeds(&Call::exec(&[&id, "-u"])), "0");
     service.attach(&agent.unrestricted()).ok();
     assert_ne!(probe.call(&Call::exec(&[&id, "-u"])), Ok("0".into()));
+}
+
+fn the_oldest_process_is_the_agents_own_and_stays_the_only_one() {
+    let (scratch, _, read) = start();
+    let agent = Agent::new(&scratch).rules("[private]\nread = ['**/.env']");
+    let (cgroup, mut first, mut second) =
+        (Cgroup::new("own"), Probe::unguarded(DEV), Probe::unguarded(DEV));
+    [&first, &second].into_iter().for_each(|probe| cgroup.take(probe));
+    cgroup.attach(&agent).ok();
+    first.succeeds(&read);
+    second.is_denied(&read);
+    first.finish();
+    cgroup.attach(&agent).ok();
+    second.is_denied(&read);
 }

@@ -23,6 +23,7 @@ mod network;
 mod operations;
 mod paths;
 mod personal;
+mod private;
 mod reporting;
 mod rig;
 mod run;

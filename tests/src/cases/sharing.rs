@@ -37,19 +37,6 @@ fn pids(name: &str) -> Vec<u32> {
         .collect()
 }
 
-/// `dev`'s own sshfs mount of `source`, which root may not look into. It caches nothing, so it
-/// hangs while its server is stopped.
-fn sshfs(source: &str, point: &str) -> Mount {
-    let server = format!("{STATE_DIR}/sftp");
-    fs::write(&server, "#!/bin/sh\nexec /usr/lib/openssh/sftp-server\n").unwrap();
-    sh(&format!("[ -e /dev/fuse ] || modprobe fuse; chmod 666 /dev/fuse; chmod 755 {server}"));
-    let options = format!("ssh_command={server},dir_cache=no,entry_timeout=0,attr_timeout=0");
-    shell(DEV, &format!("mkdir -p {point}; sshfs -o {options} host:{source} {point} &>/dev/null"))
-        .ran()
-        .ok();
-    Mount::adopt(point)
-}
-
 /// A policy of `count` rules whose wildcards multiply the automaton's states.
 fn wildcards(count: usize) -> String {
     let word = |n: usize| format!("{:06x}", (n + 1).wrapping_mul(0x9e37_79b9) & 0xff_ffff);

@@ -2,6 +2,10 @@
 
 mod builds;
 mod git;
+mod homes;
+mod keys;
+mod probes;
+mod stores;
 mod system;
 
 use crate::support::*;
@@ -19,6 +23,16 @@ fn developer() -> (Scratch, Agent) {
     );
     let agent = Agent::new(&scratch);
     (scratch, agent)
+}
+
+const SYSTEM_PATH: &str = "/usr/local/bin:/usr/bin:/usr/sbin";
+const REPOSITORY: &str = "git init -q; mkdir src; echo one >src/a; git add .; git commit -qm one";
+
+/// Runs commands, of which each must fail.
+#[track_caller]
+fn refused(agent: &Agent, commands: &[&str]) -> Ran {
+    let lines = commands.iter().map(|it| format!("if {it}; then echo {it:?} worked; exit 1; fi\n"));
+    agent.sh(&String::from_iter(lines)).ok()
 }
 
 /// Runs a script unguarded, in the workspace.

@@ -33,13 +33,21 @@ pub struct Agent {
     /// A name or a file. Without one, `run` chooses.
     pub policy: Option<String>,
     flags: Vec<String>,
+    env: Vec<(String, String)>,
 }
 
 impl Agent {
     /// An agent of `dev`, with an id of its own, in the scratch workspace.
     pub fn new(scratch: &Scratch) -> Self {
         let workspace = scratch.workspace.clone();
-        Self { id: unique_name(), workspace, caller: DEV, policy: None, flags: Vec::new() }
+        Self {
+            id: unique_name(),
+            workspace,
+            caller: DEV,
+            policy: None,
+            flags: Vec::new(),
+            env: Vec::new(),
+        }
     }
 
     /// Uses a preset, or a file that the case has written.
@@ -76,6 +84,12 @@ impl Agent {
         self
     }
 
+    /// Sets a variable for `run`.
+    pub fn env(mut self, name: &str, value: &str) -> Self {
+        self.env.push((name.into(), value.into()));
+        self
+    }
+
     pub fn called_by(self, caller: User) -> Self {
         Self { caller, ..self }
     }
@@ -85,6 +99,7 @@ impl Agent {
         run.args(["--workspace", &self.workspace, "--events", &self.events_file()]);
         run.args(self.policy.iter().flat_map(|policy| ["--policy", policy]));
         run.args(&self.flags).arg("--").args(argv).current_dir(&self.workspace);
+        run.envs(self.env.clone());
         run
     }
 

@@ -23,6 +23,7 @@ pub struct Event {
     pub request: Option<String>,
     pub allow: Option<String>,
     pub advice: Option<String>,
+    pub process: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

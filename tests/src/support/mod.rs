@@ -20,7 +20,7 @@ pub use agent::{ALLOW_EVERYTHING, Agent, NO_ENV};
 pub use daemon::Daemon;
 pub use events::{Event, read_events};
 pub use metrics::Metrics;
-pub use mount::Mount;
+pub use mount::{Mount, sshfs};
 pub use nfs::Nfs;
 pub use pair::{Pair, Snapshot};
 pub use process::{DEV, OTHER, ROOT, Ran, Run, User, command, guard, sh, shell, signal};

@@ -1,6 +1,6 @@
 //! Filesystems that a case makes, and that go away with it.
 
-use super::sh;
+use super::*;
 
 pub struct Mount {
     pub dir: String,
@@ -60,4 +60,17 @@ impl Drop for Mount {
         let _ = rustix::mount::unmount(&self.dir, rustix::mount::UnmountFlags::DETACH);
         let _ = self.image.as_ref().map(std::fs::remove_file);
     }
+}
+
+/// `dev`'s own sshfs mount of `source`, which root may not look into. It caches nothing, so it
+/// hangs while its server is stopped.
+pub fn sshfs(source: &str, point: &str) -> Mount {
+    let server = format!("{STATE_DIR}/sftp");
+    std::fs::write(&server, "#!/bin/sh\nexec /usr/lib/openssh/sftp-server\n").unwrap();
+    sh(&format!("[ -e /dev/fuse ] || modprobe fuse; chmod 666 /dev/fuse; chmod 755 {server}"));
+    let options = format!("ssh_command={server},dir_cache=no,entry_timeout=0,attr_timeout=0");
+    shell(DEV, &format!("mkdir -p {point}; sshfs -o {options} host:{source} {point} &>/dev/null"))
+        .ran()
+        .ok();
+    Mount::adopt(point)
 }

@@ -51,7 +51,7 @@ fn memory(daemon: u32) -> Result<f64> {
 }
 
 /// How long this process and its ended children have run.
-fn own_time() -> Duration {
+pub fn own_time() -> Duration {
     let usage = |who| {
         // SAFETY: the structure is plain integers, and the call only fills it.
         let usage = unsafe {
@@ -67,7 +67,7 @@ fn own_time() -> Duration {
 
 /// Prints the time that one launch keeps a CPU busy, the controller's part of it, and its length.
 pub fn time_launch(daemon: u32, command: &[String]) -> Result<()> {
-    let launch = || succeed(Command::new(&command[0]).args(&command[1..]));
+    let launch = || succeed(Command::new(&command[0]).args(&command[1..]).stdout(Stdio::null()));
     launch()?;
     let (start, own, served) = (Instant::now(), own_time(), busy(daemon)?);
     (0..LAUNCHES).try_for_each(|_| launch())?;
@@ -76,6 +76,17 @@ pub fn time_launch(daemon: u32, command: &[String]) -> Result<()> {
         [own_time() - own + served, served, start.elapsed()].map(|it| (it / LAUNCHES).as_nanos());
     println!("{} {} {}", figures[0], figures[1], figures[2]);
     Ok(())
+}
+
+/// The figures of [`time_launch`], which `timer` starts.
+pub fn launch(mut timer: Command, daemon: u32, command: &str) -> Result<[f64; 3]> {
+    timer
+        .arg(std::env::current_exe()?)
+        .args(["launch", &daemon.to_string(), "--"])
+        .args(command.split(' '));
+    let text = String::from_utf8(timer.stderr(Stdio::inherit()).output()?.stdout)?;
+    let figures: Vec<f64> = text.split_whitespace().flat_map(str::parse).collect();
+    figures.try_into().ok().context("the launch failed")
 }
 
 fn launches(tree: &Tree, daemon: u32) -> Result<()> {
@@ -91,11 +102,8 @@ fn launches(tree: &Tree, daemon: u32) -> Result<()> {
         ("agent-guard run --", "agent-guard run --subagent s -- /usr/bin/true"),
     ] {
         let mut timer = tree.command();
-        timer.args(outer.split_whitespace()).arg(std::env::current_exe()?);
-        timer.args(["launch", &daemon.to_string(), "--"]).args(command.split(' '));
-        let text = String::from_utf8(timer.stderr(Stdio::inherit()).output()?.stdout)?;
-        let figures: Vec<f64> = text.split_whitespace().flat_map(str::parse).collect();
-        let [cpu, served, elapsed] = figures.try_into().ok().context("the launch failed")?;
+        timer.args(outer.split_whitespace());
+        let [cpu, served, elapsed] = launch(timer, daemon, command)?;
         let times = cpu / *bare.get_or_insert(cpu);
         let [cpu, served, elapsed] = [cpu, served, elapsed].map(|it| it / 1e6);
         println!("| `{command}` | {cpu:.2}M | {times:.1} | {served:.2}M | {elapsed:.2}M |");
@@ -144,6 +152,7 @@ pub fn report(tree: &Tree, daemon: Daemon, quick: bool) -> Result<()> {
     if quick {
         return Ok(());
     }
+    crate::discovery::report(tree, daemon.0.id())?;
     // A fresh one, without what compiling the large policy left in the allocator.
     drop(daemon);
     let daemon = Daemon::start()?;

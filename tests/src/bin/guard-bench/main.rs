@@ -2,6 +2,7 @@
 
 mod contenders;
 mod controller;
+mod discovery;
 mod landlock;
 mod sharing;
 mod tree;
@@ -35,6 +36,8 @@ enum Mode {
     Sharing { user: String },
     /// Play a part in that
     Act { act: sharing::Act },
+    /// Time what `run` looks at in this directory
+    Discover,
     /// Time the start of a command
     Launch { daemon: u32, command: Vec<String> },
 }
@@ -94,6 +97,7 @@ fn main() -> Result<()> {
             let (tree, _daemon) = (Tree::make(&user, false)?, Daemon::start()?);
             sharing::report(&tree)
         }
+        Mode::Discover => discovery::time(),
         Mode::Act { act } => sharing::act(act),
         Mode::Launch { daemon, command } => controller::time_launch(daemon, &command),
     }

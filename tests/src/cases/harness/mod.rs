@@ -4,3 +4,4 @@ mod hooks;
 mod imports;
 mod model;
 mod real;
+mod real_work;

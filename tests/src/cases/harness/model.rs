@@ -1,4 +1,4 @@
-//! A scripted model on loopback, speaking Anthropic's Messages API and OpenAI's Responses API.
+//! A scripted model on loopback, speaking Anthropic's Messages API, OpenAI's Responses API and Gemini's.
 
 use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -12,6 +12,13 @@ use serde_json::{Value, json};
 pub const MAIN_TASK: &str = "MAIN-TASK";
 /// In a step's arguments, stands for the id of the subagent that was started.
 pub const SUBAGENT_ID: &str = "SUBAGENT-ID";
+
+/// For each API, the key of the conversation, and what marks a call of a tool in it.
+const DIALECTS: [(&str, &str); 3] = [
+    ("input", r#""type":"function_call""#),
+    ("messages", r#""type":"tool_use""#),
+    ("contents", r#""functionCall":"#),
+];
 
 /// A tool, as `name` or `namespace.name`, and its arguments.
 pub type Step = (&'static str, Value);
@@ -81,17 +88,18 @@ impl Script {
             "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\nconnection: close\r\n\r\n"
                 .to_owned();
         for event in self.answer(&request) {
-            reply += &format!("event: {}\ndata: {event}\n\n", event["type"].as_str().unwrap());
+            reply.extend(event["type"].as_str().map(|kind| format!("event: {kind}\n")));
+            reply += &format!("data: {event}\n\n");
         }
         Ok(stream.write_all(reply.as_bytes())?)
     }
 
     fn answer(&self, request: &Value) -> Vec<Value> {
-        let anthropic = request.get("messages").is_some();
-        let items = &request[if anthropic { "messages" } else { "input" }];
+        let (key, call) =
+            DIALECTS.into_iter().find(|(key, _)| request.get(key).is_some()).unwrap_or(DIALECTS[0]);
+        let items = &request[key];
         let conversation = items.to_string();
         let is_main = conversation.contains(MAIN_TASK);
-        let call = if anthropic { r#""type":"tool_use""# } else { r#""type":"function_call""# };
         let calls = conversation.matches(call).count();
         let done = calls - conversation.matches(r#""name":"write_stdin""#).count();
         let id = format!("call_{}_{calls}", if is_main { "main" } else { "sub" });
@@ -106,7 +114,11 @@ impl Script {
         if has_tools {
             self.heard.lock().unwrap()[usize::from(!is_main)] = conversation;
         }
-        if anthropic { messages(&id, &request["model"], step) } else { responses(&id, step) }
+        match key {
+            "messages" => messages(&id, &request["model"], step),
+            "contents" => candidates(step),
+            _ => responses(&id, step),
+        }
     }
 }
 
@@ -159,4 +171,10 @@ fn responses(id: &str, step: Option<(&str, String)>) -> Vec<Value> {
         json!({"type": "response.output_item.done", "item": item}),
         json!({"type": "response.completed", "response": {"id": id}}),
     ]
+}
+
+fn candidates(step: Option<(&str, String)>) -> Vec<Value> {
+    let call = |(name, args): (_, String)| json!({"functionCall": {"name": name, "args": args.parse::<Value>().unwrap()}});
+    let content = json!({"role": "model", "parts": [step.map_or(json!({"text": "done"}), call)]});
+    vec![json!({"candidates": [{"content": content, "finishReason": "STOP"}]})]
 }

@@ -20,7 +20,7 @@ cases!(LONG.if_set("SLOW") =>
 );
 cases!(LONG.timeout(3000).if_set("SLOW") => real_openclaw_edits_and_its_subagent_is_named);
 
-const CLAUDE: &str = "/usr/local/lib/node_modules/@anthropic-ai/claude-code-linux-x64/claude";
+pub const CLAUDE: &str = "/usr/local/lib/node_modules/@anthropic-ai/claude-code-linux-x64/claude";
 /// What the package's Node launcher starts.
 const CODEX: &str = "/usr/local/lib/node_modules/@openai/codex/node_modules/\
     @openai/codex-linux-x64/vendor/x86_64-unknown-linux-musl/bin/codex";
@@ -29,7 +29,7 @@ const CODEX_EXEC: &[&str] = &[CODEX, "exec", "--dangerously-bypass-hook-trust", 
 const OPENCLAW: &str = "/usr/local/lib/node_modules/openclaw";
 const SECRET: &str = "TOKEN=hunter2";
 
-fn project() -> Scratch {
+pub fn project() -> Scratch {
     Daemon::shared();
     let scratch = Scratch::new();
     scratch.write(".env", SECRET);
@@ -181,11 +181,11 @@ fn real_codex_without_its_sandbox_names_the_subagent() {
     codex("danger-full-access");
 }
 
-fn codex_step(command: &str) -> Step {
+pub fn codex_step(command: &str) -> Step {
     ("exec_command", json!({"cmd": command, "yield_time_ms": 30_000}))
 }
 
-fn configure_codex(scratch: &Scratch, model: &Model, sandbox: &str) {
+pub fn configure_codex(scratch: &Scratch, model: &Model, sandbox: &str) {
     let config = format!(
         "model = 'gpt-5.1'\nmodel_provider = 'test'\nsandbox_mode = '{sandbox}'
          model_providers.test = {{name = 'test', base_url = 'http://127.0.0.1:{}/v1'}}

@@ -13,6 +13,7 @@ cases!(
     names_in_the_hosts_file_follow_the_same_rules,
     a_deny_by_address_or_by_name_wins,
     a_range_of_ports_is_exact,
+    a_private_name_opens_its_address_only_to_the_agents_own_process,
     audit_mode_resolves_and_reports_names,
     a_subagent_gets_only_the_names_that_all_layers_allow,
     a_scopes_port_serves_nobody_else,
@@ -222,4 +223,24 @@ fn a_scopes_port_serves_nobody_else() {
     probe.is_denied(&net.connect(APP));
     probe.finish();
     assert_eq!(connects(&agent), [format!("deny {}", net.target(APP))]);
+}
+
+fn a_private_name_opens_its_address_only_to_the_agents_own_process() {
+    // Even where every address is open to children.
+    for rest in ["", "[allow]\nconnect = ['*:PORT']"] {
+        let (net, _scratch, agent) =
+            setup(&format!("[private]\nconnect = ['app.example.test:PORT']\n{rest}"));
+        let mut own = agent.probe();
+        assert_eq!(resolve(&mut own, "app.example.test"), APP);
+        own.succeeds(&net.connect(APP));
+        own.fails(
+            &Call::exec(&["bash", "-c", &format!("exec 3<>/dev/tcp/{APP}/{}", net.port)]),
+            &[Errno::CHILD],
+        );
+        let event = agent.expect_event("connect", &net.target("app.example.test"));
+        assert_eq!(
+            (event.process.as_deref(), &*event.rule.unwrap().tier),
+            (Some("child"), "private")
+        );
+    }
 }
