@@ -18,6 +18,7 @@ const PART: &[&str] = &[
     "test_socket.BasicTCPTest",
     "test_socket.BasicUDPTest",
     "test_socket.CreateServerFunctionalTest",
+    "test_socket.NetworkConnectionNoServer",
     "test_socket.RecvmsgSCMRightsStreamTest",
     "test_socket.SendmsgUDP6Test",
     "test_socket.TestLinuxAbstractNamespace",
@@ -29,7 +30,6 @@ const DIFFERENCES: &[(&str, &str)] = &[
     ("SCTP", "an association can add addresses that no hook sees, so SCTP is denied"),
     ("UDPLITE", "of the IP protocols only TCP and UDP are judged, so UDP-Lite is denied"),
     ("LinuxKernelCryptoAPI", "AF_ALG is denied, like every other family"),
-    ("NetworkConnectionNoServer", "a port without a listener isn't `self`, so it gives EACCES"),
     ("UDPTest.testRecvFromNegative", "its server may close first, and the port is then not `self`"),
 ];
 

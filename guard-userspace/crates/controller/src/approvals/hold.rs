@@ -9,7 +9,7 @@ use tokio::time::timeout;
 
 use super::limits::{INSPECTION_TIME, WAITERS_PER_REQUEST};
 use super::queue::{Hints, Request, Waiter};
-use super::{Approvals, Held, Owner, Subject, inspect};
+use super::{Approvals, Held, Owner, State, Subject, inspect};
 
 const CHANGED: &str = "the script changed, so it did not run";
 
@@ -26,6 +26,12 @@ impl Drop for QueueEntry<'_> {
     fn drop(&mut self) {
         self.released.close();
         self.approvals.withdraw(|waiter| waiter.release.is_closed(), &self.outcome);
+    }
+}
+
+impl State {
+    fn has_pattern_for(&self, owner: &Owner, hints: &Hints, held: &Held) -> bool {
+        self.patterns.iter().any(|it| it.covers_command(owner, hints, &held.program))
     }
 }
 
@@ -94,7 +100,7 @@ impl Approvals {
         hints: Hints,
         asked: impl FnOnce(&str) + Send,
     ) -> anyhow::Result<()> {
-        if self.state().patterns.iter().any(|it| it.covers_command(&owner, &hints, &held.program)) {
+        if self.state().has_pattern_for(&owner, &hints, &held) {
             return Ok(());
         }
         let (agent, pid) = (owner.agent.clone(), held.pid);
@@ -142,7 +148,7 @@ impl Approvals {
         let mut state = self.state();
         // A pattern may have been approved during the inspection.
         if state.remembered(&owner, &subject).is_some()
-            || state.patterns.iter().any(|it| it.covers_command(&owner, &hints, &held.program))
+            || state.has_pattern_for(&owner, &hints, &held)
         {
             return Ok(None);
         }
