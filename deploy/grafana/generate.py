@@ -23,6 +23,12 @@ from panels import (
 HOSTS = 'job="agent-guard", host=~"$host"'
 # Recorded by ../prometheus/rules.yml.
 DENIALS = "agent_guard:denials:increase30s"
+RECORDED = "agent_guard:recorded:increase30s"
+# Quoted, so that an agent's newlines and escape codes stay text.
+AS_LINE = (
+    ' | line_format `{{.verdict}} {{.op}} {{printf "%q" .target}}'
+    ' {{.host}} {{.agent}} {{printf "%q" .subagent}}`'
+)
 
 
 def board(title: str, panels: Sequence[Builder[Panel]]) -> Dashboard:
@@ -123,18 +129,20 @@ def fleet() -> Dashboard:
     return board("fleet", panels)
 
 
+def lines(labels: str) -> str:
+    fields = 'agent, subagent, op, target, exe, count, rule="rule.pattern"'
+    return f'{{{labels}}} | json {fields} | agent=~"$agent"'
+
+
+def top(labels: str, selected: str) -> str:
+    # Equal events are folded into one line, so lines can't be counted.
+    total = f'sum_over_time({selected} | unwrap count | __error__="" [$__range])'
+    return f"topk(50, sum by ({labels}) ({total}))"
+
+
 def blocked() -> Dashboard:
     denials = f'{DENIALS}{{{HOSTS}, agent=~"$agent", verdict=~"$verdict"}}'
-    events = (
-        f'{{{HOSTS}, verdict=~"$verdict"}}'
-        ' | json agent, subagent, op, target, exe, count, rule="rule.pattern" | agent=~"$agent"'
-    )
-
-    def top(labels: str, selected: str) -> str:
-        # Equal events are folded into one line, so lines can't be counted.
-        total = f'sum_over_time({selected} | unwrap count | __error__="" [$__range])'
-        return f"topk(50, sum by ({labels}) ({total}))"
-
+    events = lines(f'{HOSTS}, verdict=~"$verdict"')
     panels: list[Builder[Panel]] = [
         ranking("By host", "host", denials),
         ranking("By agent", "agent", denials),
@@ -162,13 +170,7 @@ def blocked() -> Dashboard:
             "From the event log. No rule means a default or the floor.",
             top("op, target, rule", events),
         ),
-        event_log(
-            "Events",
-            "Open a line for the program and the rule.",
-            # Quoted, so that an agent's newlines and escape codes stay text.
-            events + ' | line_format `{{.verdict}} {{.op}} {{printf "%q" .target}}'
-            ' {{.host}} {{.agent}} {{printf "%q" .subagent}}`',
-        ),
+        event_log("Events", "Open a line for the program and the rule.", events + AS_LINE),
     ]
     return (
         board("blocked actions", panels)
@@ -178,9 +180,54 @@ def blocked() -> Dashboard:
     )
 
 
+def activity() -> Dashboard:
+    allowed = f'{RECORDED}{{{HOSTS}, agent=~"$agent"}}'
+    denied = f'{DENIALS}{{{HOSTS}, agent=~"$agent", verdict!="would_deny"}}'
+    records = lines('job="agent-guard-activity", host=~"$host"')
+    events = lines(f'{HOSTS}, verdict!="would_deny"')
+    panels: list[Builder[Panel]] = [
+        ranking("Allowed by agent", "agent", allowed),
+        ranking("Allowed by role", "role", allowed),
+        ranking("Blocked by agent", "agent", denied),
+        ranking("Blocked by role", "role", denied),
+        history(
+            "Allowed",
+            "Only what a policy's [record], or a checkpoint, asks for.",
+            "op",
+            f"sum by (op) (sum_over_time({allowed}[$__interval]))",
+        ),
+        history(
+            "Blocked",
+            "Denied, or held for an answer.",
+            "op",
+            f"sum by (op) (sum_over_time({denied}[$__interval]))",
+        ),
+        event_table("Allowed targets", "From the activity log.", top("op, target", records)),
+        event_table("Blocked targets", "From the event log.", top("op, target", events)),
+        event_log(
+            "Timeline",
+            "Allowed and blocked actions, in the order in which they happened.",
+            lines('job=~"agent-guard(-activity)?", host=~"$host"') + AS_LINE,
+        ),
+        number(
+            "Lost records",
+            "Allowed actions in the time range that were not logged.",
+            f"sum(increase(agent_guard_records_lost_total{{{HOSTS}}}[$__range]))",
+            red_from=1,
+        ),
+    ]
+    agents = '{__name__=~"agent_guard:(denials|recorded):increase30s", ' + HOSTS + "}"
+    return (
+        board("allowed and blocked", panels)
+        .with_variable(label_filter("agent", agents))
+        .with_variable(data_source("loki"))
+    )
+
+
 def main() -> None:
     encoder = JSONEncoder(sort_keys=True, indent=2)
-    for name, dashboard in {"fleet": fleet(), "blocked": blocked()}.items():
+    dashboards = {"fleet": fleet(), "blocked": blocked(), "activity": activity()}
+    for name, dashboard in dashboards.items():
         text = encoder.encode(dashboard.uid(f"agent-guard-{name}").build())
         Path(sys.argv[1], f"{name}.json").write_text(f"{text}\n", encoding="utf-8")
 

@@ -19,6 +19,19 @@ groups:
           ) >= 0
           or agent_guard_denials_total
 
+      - record: agent_guard:recorded:increase30s
+        expr: |
+          (
+            agent_guard_recorded_total - (
+              agent_guard_recorded_total offset 30s
+              or (
+                last_over_time(agent_guard_recorded_total[1d] offset 30s)
+                unless on (job, instance) up offset 30s == 1
+              )
+            )
+          ) >= 0
+          or agent_guard_recorded_total
+
   - name: agent-guard
     rules:
       - alert: AgentGuardNotEnforcing

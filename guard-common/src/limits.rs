@@ -37,6 +37,8 @@ pub const RING_BYTES: u32 = 4 << 20;
 /// Once the ring is half full, an agent may add this many reports until the reader catches up.
 /// That keeps the other half for agents that aren't flooding.
 pub const CROWDED_RING_QUOTA: u64 = 32;
+/// Size of the ring buffer of allowed actions that a policy records. A flooding agent gets half.
+pub const RECORD_RING_BYTES: u32 = 8 << 20;
 /// Bytes of paths and arguments in an ordinary report.
 pub const SMALL_PAYLOAD: usize = 512;
 /// Bytes of paths and arguments in the largest report. The rest is cut and marked so.

@@ -23,7 +23,7 @@ pub const PINNED: [&str; 15] = [
 ];
 
 /// Pinned too, but layout 2 is whole without them: the first release didn't have them.
-pub const PINNED_LATER: [&str; 1] = ["MARKS"];
+pub const PINNED_LATER: [&str; 3] = ["MARKS", "RECORDS", "RECORD_TALLIES"];
 
 /// Root's requests about another process, sent as the `si_errno` of a signal 0. The guard answers
 /// with [`PROBE_ERRNO`] if the process is then an agent's own.
@@ -151,6 +151,21 @@ impl Tally {
         (subagent as usize * Op::ALL.len() + op as usize) * Verdict::REPORTED.len()
             + verdict as usize
     }
+}
+
+/// A value of `RECORD_TALLIES`, at an agent's slot. Slot 0 counts the machine's losses.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub struct RecordTally {
+    /// Records that went into the ring, and those that a controller has finished with. What a
+    /// crashed one had in its memory is the difference.
+    pub sent: u64,
+    pub handled: u64,
+    /// Records that found no room.
+    pub lost: u64,
+    /// As in [`Tally`].
+    pub crowded: u64,
+    pub window: u64,
 }
 
 /// A key of `GRANTS`: an approved file or connect request.

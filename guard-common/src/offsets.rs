@@ -113,6 +113,7 @@ offsets! {
     task_flags = "task_struct.flags",
     task_leader = "task_struct.group_leader",
     task_lookup = "task_struct.nameidata",
+    lookup_dentry = "nameidata.path.dentry",
     task_mm = "task_struct.mm",
     task_namespaces = "task_struct.nsproxy",
     task_parent = "task_struct.parent",

@@ -1,4 +1,4 @@
-//! What the kernel sends through the ring buffer for each operation that isn't simply allowed.
+//! What the kernel sends through a ring buffer for each operation that is refused or recorded.
 
 use crate::verdict::Layers;
 
@@ -76,6 +76,10 @@ pub mod flag {
     pub const LAUNCHED: u16 = 1 << 8;
     /// The process is the agent's own, and not a child.
     pub const OWN: u16 = 1 << 9;
+    /// In a record: the target is one of the two names of a rename.
+    pub const RENAMED: u16 = 1 << 10;
+    /// In a record: the target gets another name, through which it can be changed.
+    pub const LINKED: u16 = 1 << 11;
 }
 
 /// The head of a record. The payload follows: the target's names, the program's names, then text.

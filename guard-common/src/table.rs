@@ -78,6 +78,11 @@ pub mod record {
     pub const fn quiet_for_agent(op: u8) -> u64 {
         1 << (8 + (op & 7))
     }
+
+    /// The flag which says that `op` is recorded when it goes ahead.
+    pub const fn recorded(op: u8) -> u64 {
+        1 << (16 + (op & 7))
+    }
 }
 
 /// A state: the index of its header, and flags that save the kernel further look-ups.
@@ -93,7 +98,7 @@ impl State {
     /// No byte leaves this state. It implies [`Self::NAME_SETTLED`].
     pub const FINAL: u32 = 1 << 31;
 
-    /// The flag which says that no layer objects to `right`.
+    /// The flag which says that no layer objects to `right`, or records it.
     pub const fn clear_flag(right: Right) -> u32 {
         1 << (24 + right as u32)
     }

@@ -104,6 +104,7 @@ pub struct Ruling {
     pub ask: Layers,
     /// The layers of `deny` and `ask` whose objection is a default that a rule outside this entry
     /// may settle: for `Exec`, a default of "ask"; for `Connect`, either default.
+    /// For a command key, the layers that record it.
     pub soft: Layers,
     /// For a command key, the layers whose `allow.command` matches. For `Connect`, the layers
     /// that grant `self`, which count if the same agent listens there.

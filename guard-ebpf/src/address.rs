@@ -115,7 +115,7 @@ impl Connection {
         }
         // Resolvers connect a UDP socket to port 0 or 65535 only to sort addresses by route.
         if protocol == IPPROTO_UDP && matches!(port, 0 | u16::MAX) {
-            request.options |= options::QUIET;
+            request.options |= options::QUIET | options::RECORDED_ELSEWHERE;
         }
         request.consult(path_state, CONNECT);
         Some(true)

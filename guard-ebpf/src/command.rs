@@ -10,7 +10,7 @@ use crate::feed::Feed;
 use crate::kernel::{Binprm, Dentry, SIGKILL, SIGSTOP, Task, global, signal};
 use crate::maps::{BoundTable, EXECS, Exec, HELD, lookup};
 use crate::pids;
-use crate::request::{AccessRequest, Outcome};
+use crate::request::{AccessRequest, Outcome, options};
 use crate::scope::{Membership, ScopeRef};
 
 impl Exec {
@@ -99,6 +99,7 @@ fn evaluate(request: &mut AccessRequest) -> Option<()> {
     let ask = all.ask | asking(exec.own, own.settles) | asking(exec.interpreters, all.settles);
     request.ruling = Ruling { deny: all.deny, ask, soft: 0, settles: 0 };
     request.op = if all.objectors() != 0 { Op::Command } else { Op::Exec } as u8;
+    request.options |= if all.soft != 0 { options::RECORDED } else { 0 };
     if all.deny & Ruling::FLOOR.deny == 0 {
         request.reason = Reason::Policy as u8;
     }
@@ -142,6 +143,7 @@ pub fn judge(scope: ScopeRef, bprm: Binprm) -> bool {
     request.flags = flag::COMMAND;
     evaluate_command(&mut request);
     if request.ruling.objectors() == 0 || is_exempt() {
+        request.record();
         return true;
     }
     if request.ruling.verdict(enforcing(scope, request.binding)).0 == Verdict::Ask {

@@ -24,7 +24,7 @@ impl AccessRequest {
 
     #[inline(always)]
     fn is_creation(&self) -> bool {
-        self.op == Op::Write as u8 && self.file != Dentry::NONE && self.file.load_inode().is_none()
+        self.op == Op::Write as u8 && self.file != Dentry::NONE && self.file.inode().is_none()
     }
 
     #[inline(always)]
@@ -59,12 +59,15 @@ impl AccessRequest {
         {
             self.options |= options::QUIET;
         }
+        if flags & record::recorded(first) != 0 {
+            self.options |= options::RECORDED;
+        }
         self.grant = table.field(state, record::GRANT)? as u32;
         Some(Reason::Policy)
     }
 
     #[inline(always)]
-    fn first_right(&self) -> Right {
+    pub fn first_right(&self) -> Right {
         let wants = |wanted| self.rights & right(wanted) != 0;
         if wants(Right::Write) {
             Right::Write

@@ -106,6 +106,14 @@ impl AccessRequest {
     pub fn decide(&mut self) -> Outcome {
         Outcome(decide(self))
     }
+
+    /// Sends a record of an operation that goes ahead, if a layer wants one.
+    #[inline(always)]
+    pub fn record(&mut self) {
+        if self.options & (options::RECORDED | options::RECORDED_ELSEWHERE) == options::RECORDED {
+            record(self);
+        }
+    }
 }
 
 global! {
@@ -114,6 +122,7 @@ global! {
         let Some(scope) = ScopeRef::at(request.slot) else { return Outcome::EACCES.0 };
         let verdict = judge(request, scope);
         if verdict == Verdict::Allow {
+            request.record();
             return Outcome::ALLOW.0;
         }
         if request.options & options::FOR_EXEC != 0 && verdict != Verdict::Ask && request.op == Op::Read as u8 {
@@ -132,7 +141,24 @@ global! {
         if DEBUG.load() != 0 {
             log(request);
         }
-        if verdict == Verdict::WouldDeny { Outcome::ALLOW.0 } else { Outcome::EACCES.0 }
+        if verdict != Verdict::WouldDeny {
+            return Outcome::EACCES.0;
+        }
+        request.record();
+        Outcome::ALLOW.0
+    }
+}
+
+global! {
+    guard_record as fn record(request: &mut AccessRequest) -> u32, or 0, {
+        if is_exempt() {
+            return 0;
+        }
+        // An objection in audit mode may have been about another right.
+        request.op = if request.rights == 0 { Op::Command as u8 } else { request.first_right() as u8 };
+        request.verdict = Verdict::Allow as u8;
+        request.flags |= if is_own(request.slot) { flag::OWN } else { 0 };
+        report(request)
     }
 }
 

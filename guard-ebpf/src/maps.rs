@@ -34,6 +34,11 @@ pub static TABLES: ArrayOfMaps<Cells, { MAX_TABLES as usize }> = ArrayOfMaps::ne
 pub static FILESYSTEMS: HashMap<u32, u32, { MAX_FILESYSTEMS as usize }, ON_DEMAND> = HashMap::new();
 #[btf_map]
 pub static REPORTS: RingBuf<Report, { RING_BYTES as usize }> = RingBuf::new();
+/// Allowed actions, in a ring of their own so that they never take a denial's place.
+#[btf_map]
+pub static RECORDS: RingBuf<Report, { RECORD_RING_BYTES as usize }> = RingBuf::new();
+#[btf_map]
+pub static RECORD_TALLIES: Array<RecordTally, { MAX_SCOPES as usize + 1 }, SHARED> = Array::new();
 /// By task address: what `bprm_check_security` leaves for `bprm_committed_creds`.
 #[btf_map]
 pub static EXECS: HashMap<u64, Exec, { MAX_EXECS as usize }> = HashMap::new();

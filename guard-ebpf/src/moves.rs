@@ -1,7 +1,7 @@
 //! Renames and links: a file must not gain rights by getting another name.
 
 use guard_common::maps::Binding;
-use guard_common::report::Reason;
+use guard_common::report::{Reason, flag};
 use guard_common::table::{State, Table, record};
 use guard_common::verdict::{Layers, Op, Right, Ruling};
 
@@ -10,7 +10,7 @@ use crate::kernel::{Dentry, global, repeat};
 use crate::locate::locate;
 use crate::maps::BoundTable;
 use crate::path_state::PathState;
-use crate::request::{AccessRequest, Outcome, right};
+use crate::request::{AccessRequest, Outcome, options, right};
 use crate::scope::ScopeRef;
 
 #[repr(C)]
@@ -26,7 +26,8 @@ pub struct Move {
     link: bool,
     /// The new name is in use.
     replaces: bool,
-    /// Twice the right being compared, plus 1 for the agent's own process.
+    /// Twice the right being compared, plus 1 for the agent's own process. Afterwards, 1 while the
+    /// new name is recorded.
     cell: u8,
 }
 
@@ -75,10 +76,25 @@ impl Move {
         if path_state.is_clear(rights) {
             return Outcome::ALLOW;
         }
-        AccessRequest::new(scope, self.binding, Op::Write, Reason::Internal)
-            .on_file(file, self.directory)
-            .consult(path_state, rights)
-            .decide()
+        let mut request = AccessRequest::new(scope, self.binding, Op::Write, Reason::Internal)
+            .on_file(file, self.directory);
+        request.options = options::RECORDED_ELSEWHERE;
+        request.consult(path_state, rights).decide()
+    }
+
+    /// Records both names, now that the move goes ahead.
+    #[inline(always)]
+    fn allow(&mut self) -> i64 {
+        let [write, delete] = [right(Right::Write), right(Right::Delete)];
+        if !self.source.is_clear(write | delete) {
+            self.cell = 0;
+            record_name(self);
+        }
+        if !self.target.is_clear(write) {
+            self.cell = 1;
+            record_name(self);
+        }
+        Outcome::ALLOW.0
     }
 
     /// Whether an enforcing layer is milder on the next right under the new name. It is judged by
@@ -124,11 +140,11 @@ global! {
             .require(scope, step.from, step.source, on_source)
             .and_then(|| step.require(scope, step.to, step.target, on_target));
         let layers = enforcing(scope, step.binding);
-        if outcome != Outcome::ALLOW || layers == 0 {
+        if outcome != Outcome::ALLOW {
             return outcome.0;
         }
-        if step.changes_rights(layers) == Some(false) || is_exempt() {
-            return Outcome::ALLOW.0;
+        if layers == 0 || step.changes_rights(layers) == Some(false) || is_exempt() {
+            return step.allow();
         }
         // EXDEV makes `mv` and `git clone` copy, and each file is then judged. That is ordinary
         // work and no event, unless the link was a way to a file that can't be read.
@@ -136,5 +152,19 @@ global! {
             step.require(scope, step.from, step.source, right(Right::Read));
         }
         Outcome::EXDEV.0
+    }
+}
+
+global! {
+    guard_record_name as fn record_name(step: &mut Move) -> u32, or 0, {
+        let Some(scope) = ScopeRef::at(step.slot) else { return 0 };
+        let is_old = step.cell == 0;
+        let (file, path_state) = if is_old { (step.from, step.source) } else { (step.to, step.target) };
+        let mut request =
+            AccessRequest::new(scope, step.binding, Op::Write, Reason::Internal).on_file(file, step.directory);
+        request.flags |= if !step.link { flag::RENAMED } else if is_old { flag::LINKED } else { 0 };
+        let rights = if is_old && !step.link { right(Right::Delete) } else { right(Right::Write) };
+        request.consult(path_state, rights).record();
+        0
     }
 }

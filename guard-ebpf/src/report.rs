@@ -1,17 +1,18 @@
-//! Writes a decided request into the ring buffer.
+//! Writes a decided request into a ring buffer: that of the records if it is allowed.
 
 use core::ffi::c_void;
 
 use aya_ebpf::bindings::{BPF_RB_AVAIL_DATA, BPF_RB_CONS_POS, BPF_RB_NO_WAKEUP};
 use aya_ebpf::helpers::generated as helper;
 use guard_common::limits::{
-    CROWDED_RING_QUOTA, LARGE_PAYLOAD, RING_BYTES, SMALL_PAYLOAD, WALK_BUDGET,
+    CROWDED_RING_QUOTA, LARGE_PAYLOAD, RECORD_RING_BYTES, RING_BYTES, SMALL_PAYLOAD, WALK_BUDGET,
 };
 use guard_common::report::{Report, flag};
+use guard_common::verdict::Verdict;
 
 use crate::filesystem::{export_of, key_of};
 use crate::kernel::{Binprm, Dentry, Task, global, now, opaque, rename_sequence, repeat};
-use crate::maps::{CONTROL, REPORTS, TALLIES, word};
+use crate::maps::{CONTROL, RECORD_TALLIES, RECORDS, REPORTS, TALLIES, Word, word};
 use crate::pids;
 use crate::request::AccessRequest;
 use crate::scope::ScopeRef;
@@ -172,8 +173,17 @@ const SENT: u32 = 1;
 const TOO_SMALL: u32 = 2;
 
 #[inline(always)]
+fn is_record(request: &AccessRequest) -> bool {
+    request.verdict == Verdict::Allow as u8
+}
+
+#[inline(always)]
 fn send<const N: usize>(request: &AccessRequest) -> u32 {
-    let Some(mut entry) = REPORTS.reserve_untyped::<Record<N>>(0) else { return NO_ROOM };
+    let entry = match is_record(request) {
+        true => RECORDS.reserve_untyped::<Record<N>>(0),
+        false => REPORTS.reserve_untyped::<Record<N>>(0),
+    };
+    let Some(mut entry) = entry else { return NO_ROOM };
     // SAFETY: the ring's memory is initialised, and any bytes are a valid record.
     let record = unsafe { entry.assume_init_mut() };
     if record.fill(request).is_none() {
@@ -192,25 +202,52 @@ fn send<const N: usize>(request: &AccessRequest) -> u32 {
     SENT
 }
 
-/// Whether the agent may use the ring. A flooding agent gets half of it and no more.
+/// Whether an agent with these words of its tally may use a ring. A flooding one gets half of it.
 #[inline(always)]
-fn has_turn(request: &AccessRequest) -> Option<bool> {
+fn has_turn(ring: *const c_void, size: u32, crowded: Word, window: Word) -> bool {
     let query = |what: u32| {
         // SAFETY: the first argument is a ring buffer.
-        unsafe { helper::bpf_ringbuf_query((&raw const REPORTS).cast_mut().cast(), what.into()) }
+        unsafe { helper::bpf_ringbuf_query(ring.cast_mut(), what.into()) }
     };
-    if query(BPF_RB_AVAIL_DATA) < u64::from(RING_BYTES / 2) {
-        return Some(true);
+    if query(BPF_RB_AVAIL_DATA) < u64::from(size / 2) {
+        return true;
     }
-    let tally = TALLIES.get_ptr_mut(ScopeRef::at(request.slot)?.fixed().agent_slot)?;
-    let (crowded, window) = (word!(tally, crowded), word!(tally, window));
-    let reader = query(BPF_RB_CONS_POS) / u64::from(RING_BYTES / 8);
+    let reader = query(BPF_RB_CONS_POS) / u64::from(size / 8);
     if window.get() != reader {
         window.set(reader);
         crowded.set(0);
     }
     crowded.increment();
-    Some(crowded.get() <= CROWDED_RING_QUOTA)
+    crowded.get() <= CROWDED_RING_QUOTA
+}
+
+#[inline(always)]
+fn send_in_either_size(request: &mut AccessRequest) -> bool {
+    match send_small(request) {
+        TOO_SMALL => send_large(request) == SENT,
+        result => result == SENT,
+    }
+}
+
+#[inline(always)]
+fn send_report(request: &mut AccessRequest, agent_slot: u32) -> Option<()> {
+    let (tally, ring) = (TALLIES.get_ptr_mut(agent_slot)?, (&raw const REPORTS).cast());
+    let may = has_turn(ring, RING_BYTES, word!(tally, crowded), word!(tally, window));
+    (may && send_in_either_size(request)).then_some(())
+}
+
+#[inline(always)]
+fn send_record(request: &mut AccessRequest, agent_slot: u32) -> Option<()> {
+    let (tally, ring) = (RECORD_TALLIES.get_ptr_mut(agent_slot)?, (&raw const RECORDS).cast());
+    if has_turn(ring, RECORD_RING_BYTES, word!(tally, crowded), word!(tally, window))
+        && send_in_either_size(request)
+    {
+        word!(tally, sent).increment();
+        return Some(());
+    }
+    word!(tally, lost).increment();
+    word!(RECORD_TALLIES.get_ptr_mut(0)?, lost).increment();
+    None
 }
 
 global! {
@@ -228,13 +265,14 @@ global! {
 global! {
     /// Returns 0 if the report was lost.
     guard_report as pub fn report(request: &mut AccessRequest) -> u32, or NO_ROOM, {
-        let mut result = if has_turn(request) == Some(true) { send_small(request) } else { NO_ROOM };
-        if result == TOO_SMALL {
-            result = send_large(request);
+        let agent_slot = ScopeRef::at(request.slot).map_or(0, |scope| scope.fixed().agent_slot);
+        if is_record(request) {
+            return u32::from(send_record(request, agent_slot).is_some());
         }
-        if result == NO_ROOM && let Some(control) = CONTROL.get_ptr_mut(0) {
+        let is_sent = send_report(request, agent_slot).is_some();
+        if !is_sent && let Some(control) = CONTROL.get_ptr_mut(0) {
             word!(control, lost).increment();
         }
-        result
+        u32::from(is_sent)
     }
 }

@@ -45,6 +45,10 @@ pub mod options {
     pub const FOR_EXEC: u16 = 8;
     /// The file is being opened to be read or written.
     pub const OPEN: u16 = 16;
+    /// A layer wants a record of it, if it goes ahead.
+    pub const RECORDED: u16 = 32;
+    /// Another step of the same call makes that record.
+    pub const RECORDED_ELSEWHERE: u16 = 64;
 }
 
 #[repr(C)]

@@ -21,7 +21,7 @@ fn setting(name: &str) -> Option<String> {
 
 /// Slow groups, each with a guest of its own, so that they can run side by side. A case that asks
 /// for a special guest leaves its group.
-const GROUPS: [(&str, &str); 18] = [
+const GROUPS: [(&str, &str); 20] = [
     ("allow::", "agents"),
     ("personal::", "agents"),
     ("private::", "agents"),
@@ -37,6 +37,8 @@ const GROUPS: [(&str, &str); 18] = [
     ("floods::", "stress"),
     ("lifetime::", "stress"),
     ("names::", "names"),
+    ("activity::", "names"),
+    ("undo::", "names"),
     ("sharing::", "sharing"),
     ("filesystems::", "filesystems"),
     ("hosts::", "filesystems"),

@@ -10,14 +10,14 @@ start_prometheus() {
 }
 
 # produce_denials N: the agent `builder` is denied N reads and asks once, its subagent is denied 2
-# writes, and the audited agent `trial` would be denied 1 read.
+# writes, 1 write is recorded, and the audited agent `trial` would be denied 1 read.
 produce_denials() {
     # shellcheck disable=SC2016 # The agent's shell expands these.
     guarded builder -- bash -c '
         for ((i = 0; i < $0; i++)); do : </srv/secret; done
         : </srv/asked
         agent-guard run --subagent review -- bash -c ": >>/srv/frozen; : >>/srv/frozen"
-        touch produced; exec sleep infinity' "$1" &>/dev/null </dev/null &
+        : >produced; exec sleep infinity' "$1" &>/dev/null </dev/null &
     eventually test -e /srv/work/produced
     guarded trial --audit -- cat /srv/secret
 }

@@ -24,7 +24,7 @@ SCRIPT
 page_agent() {
     # shellcheck disable=SC2016 # The agent's shell expands these.
     local sub='sub() { agent-guard run --subagent "$1" --type "${TYPE:-general}" -- "${@:2}"; }'
-    as_dev env -C /home/dev/app setsid -f agent-guard run --agent "$1" -- bash -c "$sub; $2" &>/dev/null </dev/null
+    as_dev env -C /home/dev/app setsid -f agent-guard run --checkpoint --agent "$1" -- bash -c "$sub; $2" &>/dev/null </dev/null
 }
 
 clear_page() {

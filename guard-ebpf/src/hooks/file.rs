@@ -127,6 +127,7 @@ hook! {
     fn file_open(arguments) {
         const FOR_EXEC: u32 = 0x20;
         const O_TRUNC: u32 = 0o1000;
+        const FMODE_CREATED: u32 = 1 << 20;
         guarded(|scope| {
             let file = File(arguments.get(0));
             let (dentry, kind) = (file.load_dentry()?, file.load_kind()?);
@@ -139,6 +140,8 @@ hook! {
             let reads = mode & (FMODE_READ | FMODE_WRITE) != FMODE_WRITE;
             let rights = if writes { WRITE } else { 0 } | if reads { READ } else { 0 };
             let options = if flags & FOR_EXEC != 0 { options::FOR_EXEC } else { options::OPEN };
+            // `path_mknod` has recorded a new file.
+            let options = options | if mode & FMODE_CREATED != 0 { options::RECORDED_ELSEWHERE } else { 0 };
             let outcome = require(scope, dentry, kind == S_IFDIR, rights, options);
             Some(if writes && outcome == Outcome::ALLOW && dentry.load_is_in_proc() {
                 write_to_proc(scope, dentry)

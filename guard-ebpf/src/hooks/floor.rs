@@ -77,8 +77,11 @@ hook! {
                 return Some(Outcome::ALLOW);
             };
             // `ps` and `ss` read fields and links of every process, and do without. To get at the
-            // environment, or at a file by way of a link, takes a path.
-            let is_probe = mode & ATTACH == 0 && !Task::current().is_in_lookup()?;
+            // environment, or at a file by way of a link, takes a path. Opening `attr/current`
+            // asks too, and succeeds whatever the answer.
+            let is_label = |file: Dentry| file.name().and_then(read) == Some(u64::from_ne_bytes(*b"current\0"));
+            let is_probe = mode & ATTACH == 0
+                && Task::current().lookup().is_some_and(|it| it == Dentry::NONE || is_label(it));
             Some(AccessRequest::floor(scope, reason, pid).quiet_if(mode & NOAUDIT != 0 || is_probe).refuse())
         })
     }

@@ -74,10 +74,13 @@ impl Task {
         follow(self.0 + offset!(task_leader)).map(Self)
     }
 
-    /// Whether it is on its way along a path, as in open(2) or stat(2).
+    /// How far it has come along a path, as in open(2) or stat(2). Outside one, that is nowhere.
     #[inline(always)]
-    pub fn is_in_lookup(self) -> Option<bool> {
-        Some(read::<u64>(self.0 + offset!(task_lookup))? != 0)
+    pub fn lookup(self) -> Option<Dentry> {
+        match read::<u64>(self.0 + offset!(task_lookup))? {
+            0 => Some(Dentry::NONE),
+            lookup => follow(lookup + offset!(lookup_dentry)).map(Dentry),
+        }
     }
 
     /// The address of the process's `struct pid`, and how deep its PID namespace is nested.

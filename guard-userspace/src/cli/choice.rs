@@ -61,29 +61,29 @@ pub fn as_agent<T: Send + 'static>(
     })?
 }
 
-/// What a recipe adds to its policy, and the paths of the user's own files.
+/// What a recipe adds to its policy, the paths of the user's own files, and that of their checkpoints.
 fn additions(
     recipe: &Recipe,
     user: Option<&User>,
     context: &Context,
     settings: &Config,
-) -> anyhow::Result<(Vec<Addition>, Vec<PathBuf>)> {
+) -> anyhow::Result<(Vec<Addition>, Vec<PathBuf>, PathBuf)> {
     let with = recipe.with.iter().map(|spec| Addition::read(spec, &settings.policy_dir));
     let with: Vec<_> = with.collect::<Result<_, _>>()?;
     let (context, policy_dir, is_personal) =
         (context.clone(), settings.policy_dir.clone(), recipe.personal);
-    let (personal, protected) = as_agent(user, settings, move || {
+    let (personal, protected, sealed) = as_agent(user, settings, move || {
         let files = Files { home: &context.home, policy_dir: &policy_dir };
         let personal = is_personal.then(|| files.personal(&context)).transpose()?;
-        Ok((personal.unwrap_or_default(), files.protected()))
+        Ok((personal.unwrap_or_default(), files.protected(), files.sealed()))
     })?;
     personal.notices.iter().for_each(|notice| warn(notice));
-    Ok(([with, personal.additions].concat(), protected))
+    Ok(([with, personal.additions].concat(), protected, sealed))
 }
 
 /// The whole policy that `run` would have for the caller.
 pub fn load(recipe: &Recipe, context: &Context, settings: &Config) -> anyhow::Result<Parsed> {
-    let (mut additions, _) = additions(recipe, None, context, settings)?;
+    let (mut additions, ..) = additions(recipe, None, context, settings)?;
     additions.push(Launch::of_caller().discover(None, context)?.into());
     Ok(policy::load(&recipe.policy, &settings.policy_dir)?
         .with(&additions, &settings.policy_dir)?)
@@ -135,7 +135,7 @@ pub fn new_agent(
     discovery: Option<Arc<Discovery>>,
 ) -> anyhow::Result<NewAgent> {
     check_id(&id)?;
-    let (mut additions, protected) = additions(&recipe, user, &context, &settings())?;
+    let (mut additions, protected, sealed) = additions(&recipe, user, &context, &settings())?;
     additions.extend(discovery.map(Addition::from));
     let policy = choose(&recipe.policy, &additions, user, || Ok(context.clone()))?;
     // Real paths for `reload`, since the agent may be able to change a symlink on the way.
@@ -155,6 +155,8 @@ pub fn new_agent(
         additions,
         recipe,
         protected,
+        sealed: vec![sealed],
+        run: None,
         listening: Listening::default(),
         may_restart: false,
         file,

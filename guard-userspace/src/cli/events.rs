@@ -1,5 +1,6 @@
-//! `agent-guard events`.
+//! `agent-guard events` and `activity`.
 
+use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::sync::Arc;
 use std::time::SystemTime;
@@ -8,7 +9,7 @@ use anyhow::Context;
 
 use super::options::print;
 use guard_controller::events::Snapshot;
-use guard_policy::text::warn;
+use guard_policy::text::{printable, warn};
 use guard_protocol::config::Config;
 use guard_protocol::events::{Event, Summary, timestamp};
 use guard_protocol::requests::{Filter, Reply, Request};
@@ -33,6 +34,12 @@ pub struct Args {
     json: bool,
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Log {
+    Denials,
+    Activity,
+}
+
 fn parse_time(text: &str) -> Result<String, &'static str> {
     let ago = |ago| SystemTime::now().checked_sub(ago).unwrap_or(SystemTime::UNIX_EPOCH);
     let time = (humantime::parse_duration(text).map(ago).ok())
@@ -55,8 +62,9 @@ fn from_controller(mut client: Client, request: &Request, sink: Sink) -> anyhow:
     }
 }
 
-fn from_log(sink: Sink) -> anyhow::Result<()> {
-    let log = Config::load(None)?.log;
+fn from_log(which: Log, sink: Sink) -> anyhow::Result<()> {
+    let config = Config::load(None)?;
+    let log = if which == Log::Denials { config.log } else { config.activity };
     let snapshot = Snapshot::take(&log);
     let why = || format!("no daemon is running, and {} can't be read", log.path.display());
     for entry in snapshot.with_context(why)?.events() {
@@ -68,15 +76,47 @@ fn from_log(sink: Sink) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn run(args: Args) -> anyhow::Result<ExitCode> {
+/// For each agent and subagent, what it changed, ran and reached.
+fn print_by_actor(summary: Summary) -> anyhow::Result<()> {
+    const SHOWN: usize = 10;
+    let (total, mut actors) = (summary.total, BTreeMap::<_, BTreeMap<_, Vec<Event>>>::new());
+    let groups = summary.groups();
+    let left_out = total - groups.iter().map(|it| it.count).sum::<u64>();
+    for event in groups {
+        let heading = match &*event.op {
+            "write" => (0, "wrote"),
+            "delete" => (1, "deleted"),
+            "command" => (2, "ran"),
+            _ => (3, "reached"),
+        };
+        actors.entry(event.actor()).or_default().entry(heading).or_default().push(event);
+    }
+    for (actor, by_op) in actors {
+        print(printable(&actor))?;
+        for ((_, heading), events) in by_op {
+            print(format_args!("  {heading} {}", events.len()))?;
+            for Event { target, count, .. } in events.iter().take(SHOWN) {
+                let times = if *count > 1 { format!(" x{count}") } else { String::new() };
+                print(format_args!("    {}{times}", printable(target)))?;
+            }
+            if events.len() > SHOWN {
+                print(format_args!("    … and {} more", events.len() - SHOWN))?;
+            }
+        }
+    }
+    if left_out > 0 {
+        warn(&format!(
+            "{left_out} later records aren't in this summary: narrow it with --agent or --since"
+        ));
+    }
+    Ok(())
+}
+
+pub fn run(args: Args, which: Log) -> anyhow::Result<ExitCode> {
     let filter = Filter { agent: args.agent, since: args.since };
     let show = |event: Event| match args.json {
         true => print(serde_json::to_string(&event)?),
-        false => print(format_args!(
-            "{} {}",
-            guard_policy::text::printable(&event.time),
-            event.describe()
-        )),
+        false => print(format_args!("{} {}", printable(&event.time), event.describe())),
     };
     let mut summary = Summary::default();
     let mut sink = |event: Event| match filter.matches(&event) {
@@ -87,17 +127,25 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         true => show(event),
         false => Ok(()),
     };
-    let request = Request::Events { filter: filter.clone(), follow: args.follow };
+    let (asked, follow) = (filter.clone(), args.follow);
+    let request = match which {
+        Log::Denials => Request::Events { filter: asked, follow },
+        Log::Activity => Request::Activity { filter: asked, follow },
+    };
     // Only a guarded process gets an answer on agent.sock, and only there.
-    if let Some(events) = (!args.follow).then(own_denials).and_then(Result::ok) {
+    if let Some(events) = (which == Log::Denials && !follow).then(own_denials).and_then(Result::ok)
+    {
         events.into_iter().try_for_each(sink)?;
     } else if args.follow {
         from_controller(Client::connect()?, &request, &mut sink)?;
     } else if let Some(client) = Client::try_connect()? {
         from_controller(client, &request, &mut sink)?;
     } else {
-        from_log(&mut sink)?;
+        from_log(which, &mut sink)?;
     }
-    summary.groups().into_iter().try_for_each(show)?;
+    match which {
+        Log::Activity if !args.json => print_by_actor(summary)?,
+        _ => summary.groups().into_iter().try_for_each(show)?,
+    }
     Ok(ExitCode::SUCCESS)
 }

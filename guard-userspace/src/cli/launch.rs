@@ -3,18 +3,16 @@
 //! A thread that waits for a hung FUSE server can't be killed, and would keep `run` from ending.
 
 use std::ffi::OsString;
-use std::io::{self, BufRead, BufReader, Write};
 use std::path::Path;
 use std::sync::Arc;
 
-use anyhow::{Context as _, anyhow};
 use guard_harness::discover::{Findings, discover};
 use guard_policy::text::warn;
-use guard_policy::{Context, Discovery, has_given_up};
-use guard_sys::process::{fork, keep_only};
+use guard_policy::{Context, Discovery};
+use guard_sys::process::keep_only;
 use guard_sys::users::User;
-use rustix::process::{Pid, WaitOptions, waitpid};
 
+use super::apart::apart;
 use super::choice::{as_agent, settings};
 
 /// A launch to look at.
@@ -24,9 +22,6 @@ pub struct Launch {
     /// The program that is about to start. Its tools then need their settings without tokens.
     pub program: Option<OsString>,
 }
-
-/// What was found with its notices, and whether a thread still waits for a filesystem.
-type Report = (Result<(Discovery, Vec<String>), String>, bool);
 
 impl Launch {
     /// One that the caller could make from here.
@@ -39,27 +34,9 @@ impl Launch {
         user: Option<&User>,
         context: &Context,
     ) -> anyhow::Result<Arc<Discovery>> {
-        let (reader, writer) = io::pipe()?;
         let (context, settings) = (context.clone(), settings());
-        let (pid, reader) = fork(reader, move || {
-            let tell = || {
-                let mut writer = keep_only(writer.into())?;
-                let found = as_agent(user, &settings, move || Ok(self.look(&context)));
-                let report: Report = (found.map_err(|it| format!("{it:#}")), has_given_up());
-                writer.write_all((serde_json::to_string(&report)? + "\n").as_bytes())
-            };
-            tell().is_err().into()
-        })
-        .context("starting a process")?;
-
-        let mut line = String::new();
-        BufReader::new(reader).read_line(&mut line)?;
-        let (found, is_stuck): Report =
-            serde_json::from_str(&line).context("looking at your tools' settings")?;
-        if !is_stuck {
-            let _ = waitpid(Pid::from_raw(pid), WaitOptions::empty());
-        }
-        let (discovery, notices) = found.map_err(|error| anyhow!(error))?;
+        let look = move || as_agent(user, &settings, move || Ok(self.look(&context)));
+        let (discovery, notices) = apart(keep_only, look)?;
         notices.iter().for_each(|notice| warn(notice));
         Ok(discovery.into())
     }

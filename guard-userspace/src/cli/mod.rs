@@ -1,10 +1,12 @@
 //! The command line: one module for each command.
 
 mod allow;
+mod apart;
 mod approvals;
 mod attach;
 mod audit;
 mod bootloader;
+mod changes;
 mod check;
 mod choice;
 mod daemon;
@@ -12,6 +14,7 @@ mod doctor;
 mod events;
 mod explain;
 mod generate;
+mod help;
 mod hook;
 mod import;
 mod launch;
@@ -25,11 +28,12 @@ mod reload;
 mod run;
 mod shims;
 mod status;
+mod undo;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{FromArgMatches, Parser, Subcommand};
 
 /// Kernel-enforced capability policies for AI agents.
 #[derive(Debug, Parser)]
@@ -43,7 +47,7 @@ pub struct Cli {
 enum Command {
     /// Run a command under a policy
     Run(run::Args),
-    /// Run the controller
+    /// Run the daemon, as its systemd unit does
     Daemon(daemon::Args),
     /// Guard an existing cgroup or systemd unit
     Attach(attach::Args),
@@ -51,6 +55,12 @@ enum Command {
     Status(status::Args),
     /// Show denials
     Events(events::Args),
+    /// Show the allowed actions that were recorded
+    Activity(events::Args),
+    /// Show what an agent changed in a run with a checkpoint
+    Changes(changes::Args),
+    /// Put back what an agent changed
+    Undo(undo::Args),
     /// Let an agent do something that its policy denies, at once
     Allow(allow::Args),
     /// Read changed policy files again, and apply them to running agents
@@ -75,7 +85,7 @@ enum Command {
     Import(import::Args),
     /// Report settings of a harness that its shell tool gets round
     Audit(audit::Args),
-    /// Run as a harness's hook, or install that hook
+    /// Install the hooks that name subagents and tell the model why it was denied
     Hook(hook::Args),
     /// Make a typed `claude` or `codex` start guarded
     Shims(shims::Args),
@@ -91,7 +101,10 @@ impl Command {
             Self::Daemon(args) => daemon::run(args),
             Self::Attach(args) => attach::run(args),
             Self::Status(args) => status::run(args),
-            Self::Events(args) => events::run(args),
+            Self::Events(args) => events::run(args, events::Log::Denials),
+            Self::Activity(args) => events::run(args, events::Log::Activity),
+            Self::Changes(args) => changes::run(args),
+            Self::Undo(args) => undo::run(args),
             Self::Allow(args) => allow::run(args),
             Self::Reload => reload::run(),
             Self::Preset(args) => preset::run(args),
@@ -114,6 +127,7 @@ impl Command {
 /// `run` by itself. Harnesses start it for every command, so it doesn't build the other parsers.
 #[derive(Parser)]
 #[command(bin_name = "agent-guard run", about = "Run a command under a policy", long_about = None)]
+#[command(after_help = "Example: agent-guard run -- claude")]
 struct Run {
     #[command(flatten)]
     args: run::Args,
@@ -124,15 +138,12 @@ fn parse() -> Cli {
     let mut words = Vec::from_iter(std::env::args_os());
     Cli::try_parse_from(&words).unwrap_or_else(|error| {
         let is_explain = words.get(1).is_some_and(|it| it == "explain");
-        let Some(at) = words
-            .iter()
-            .position(|it| it == "command")
-            .filter(|_| is_explain && error.use_stderr())
-        else {
-            error.exit()
-        };
-        words.insert(at + 1, "--".into());
-        Cli::parse_from(words)
+        let at = words.iter().position(|it| it == "command");
+        if let Some(at) = at.filter(|_| is_explain && error.use_stderr()) {
+            words.insert(at + 1, "--".into());
+        }
+        Cli::from_arg_matches(&help::command().get_matches_from(words))
+            .unwrap_or_else(|it| it.exit())
     })
 }
 

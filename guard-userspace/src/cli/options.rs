@@ -23,6 +23,21 @@ pub fn named_user(name: &str) -> anyhow::Result<User> {
     User::named(name)
 }
 
+/// The user who called sudo, if this is root by way of that.
+pub fn sudo_user() -> anyhow::Result<Option<User>> {
+    let uid = std::env::var("SUDO_UID").ok().and_then(|it| it.parse().ok()).filter(|_| is_root());
+    uid.map(User::with_uid).transpose()
+}
+
+/// The home of `user`, or else the caller's.
+pub fn home_of(user: Option<&User>) -> anyhow::Result<PathBuf> {
+    Ok(match (user, std::env::var_os("HOME").map(PathBuf::from)) {
+        (Some(user), _) => user.home.clone(),
+        (None, Some(home)) if home.is_absolute() => home,
+        (None, _) => User::with_uid(rustix::process::getuid().as_raw())?.home,
+    })
+}
+
 /// `dir`, unless granting it would grant a whole home or the machine.
 pub fn as_default_workspace(dir: PathBuf, home: &Path) -> Option<PathBuf> {
     let home = home.canonicalize().unwrap_or_else(|_| home.to_owned());
@@ -55,7 +70,11 @@ pub fn key_parser() -> impl TypedValueParser<Value = Key> {
 }
 
 pub fn agents(count: usize) -> String {
-    format!("{count} agent{}", if count == 1 { "" } else { "s" })
+    counted(count, "agent")
+}
+
+pub fn counted(count: usize, thing: &str) -> String {
+    format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
 
 /// Asks the kernel: an inherited AGENT_GUARD_AGENT proves nothing. A run's cgroup tells by its name,

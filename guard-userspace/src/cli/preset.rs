@@ -21,7 +21,7 @@ enum Command {
     List,
     /// Print a preset, whose lines are those that denials cite
     Show {
-        /// With or without .toml; or `tools`, for what the presets know about each tool
+        /// With or without .toml; `tools`, for what the presets know about each tool; or `run-later`
         name: String,
     },
 }
@@ -38,7 +38,11 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             let name = name.trim_end_matches(".toml");
             let missing =
                 || format!("no preset is called `{name}`; `agent-guard preset list` names them");
-            let text = preset_text(name).or((name == "tools").then_some(tools::TEXT));
+            let text = preset_text(name).or(match name {
+                "tools" => Some(tools::TEXT),
+                "run-later" => Some(guard_checkpoint::RUN_LATER),
+                _ => None,
+            });
             print(text.with_context(missing)?.trim_end())?;
             let file = settings().policy_dir.join(format!("{name}.toml"));
             if file.exists() {

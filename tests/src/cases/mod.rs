@@ -1,5 +1,6 @@
 //! The cases, by subject. Each is named after the promise that it checks.
 
+mod activity;
 mod allow;
 mod ask;
 mod attach;
@@ -30,4 +31,5 @@ mod run;
 mod sharing;
 mod smoke;
 mod subagents;
+mod undo;
 mod work;

@@ -128,6 +128,13 @@ impl Agent {
         events::read_matching(daemon::EVENT_LOG, &format!("\"agent\":\"{}\"", self.id))
     }
 
+    /// What `activity` shows of this agent.
+    #[track_caller]
+    pub fn activity(&self) -> Vec<Event> {
+        let ran = guard(self.caller, &["activity", "--json", "--agent", &self.id]).ok();
+        ran.stdout.lines().map(Event::parse).collect()
+    }
+
     /// Waits for an event in the daemon's log.
     #[track_caller]
     pub fn expect_event(&self, op: &str, target: &str) -> Event {

@@ -24,6 +24,7 @@ pub struct Event {
     pub allow: Option<String>,
     pub advice: Option<String>,
     pub process: Option<String>,
+    pub run: Option<String>,
 }
 
 #[derive(Clone, Debug, Deserialize)]

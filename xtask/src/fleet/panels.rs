@@ -22,7 +22,7 @@ const VARIABLES: [(&str, &str); 5] = [
 ];
 
 /// Each panel's series, as label values and a value. Hashes are left out.
-const EXPECTED: [(&str, &str); 20] = [
+const EXPECTED: [(&str, &str); 27] = [
     ("Enforcing", "=2"),
     ("Not enforcing", "=1"),
     ("Guarded agents", "=2"),
@@ -43,6 +43,13 @@ const EXPECTED: [(&str, &str); 20] = [
     ("By role", "agent=11 subagent=4"),
     ("Operations over time", "read=11 write=4"),
     ("Policies over time", "fleet=15"),
+    ("Allowed by agent", "builder=2"),
+    ("Allowed by role", "agent=2"),
+    ("Blocked by agent", "builder=13"),
+    ("Blocked by role", "agent=9 subagent=4"),
+    ("Allowed", "write=2"),
+    ("Blocked", "read=9 write=4"),
+    ("Lost records", "=0"),
 ];
 
 pub fn check(host: &Host) -> Result<()> {
@@ -67,7 +74,7 @@ pub fn check(host: &Host) -> Result<()> {
 /// The title and query of every Prometheus panel.
 fn queries() -> Result<Vec<(String, String)>> {
     let mut queries = Vec::new();
-    for name in ["fleet", "blocked"] {
+    for name in ["fleet", "blocked", "activity"] {
         let path = deploy_dir().join(format!("grafana/dashboards/{name}.json"));
         let dashboard: Value = serde_json::from_slice(&fs::read(path)?)?;
         for panel in list(&dashboard["panels"])? {

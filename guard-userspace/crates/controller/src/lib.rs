@@ -7,12 +7,14 @@
 //! |---|---|
 //! | `daemon`, `control` | the process, and its two sockets |
 //! | `controller` | each operation, from the parts below |
+//! | `activity` | from the kernel's records of allowed actions to their log and the runs' journals |
 //! | `offline`, `reports` | emergency commands; from the kernel's reports to events |
 //! | `scopes` | agents and subagents, their layers and their records on disk |
 //! | `tables`, `supervisor` | compiled policies in the kernel; the services' processes |
 //! | `workers`, `mounts`, `library`, `approvals`, `names`, `events` | one kind of state each |
 //! | `kernel`, `shares`, `pacing`, `coverage`, `helper`, `sync`, `readiness` | BPF, limits and plumbing |
 
+mod activity;
 pub mod approvals;
 mod control;
 mod controller;

@@ -101,7 +101,7 @@ impl Matcher {
 }
 
 impl Rule {
-    fn covers(&self, target: &TargetName<'_>, grants: bool, restricts: bool) -> bool {
+    pub(super) fn covers(&self, target: &TargetName<'_>, grants: bool, restricts: bool) -> bool {
         self.any.iter().any(|matcher| matcher.covers_name(target, grants, restricts))
     }
 
@@ -114,7 +114,7 @@ impl Rule {
 }
 
 impl List {
-    fn find(&self, target: &TargetName<'_>) -> Option<&Rule> {
+    pub(super) fn find(&self, target: &TargetName<'_>) -> Option<&Rule> {
         let allows = self.tier == Tier::Allow;
         let rule = self.rules.iter().find(|rule| rule.covers(target, allows, !allows))?;
         (!self.exceptions.iter().any(|it| it.covers(target, false, allows))).then_some(rule)

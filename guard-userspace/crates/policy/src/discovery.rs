@@ -113,7 +113,10 @@ impl Discovery {
             let name = name.into_string().ok().filter(|_| !value.is_empty())?;
             let value = value.into_string().ok().filter(|value| {
                 let has_login = value.contains("://") && value.contains('@');
-                let is_secret = has_login || looks_secret(&name) && !value.starts_with(['/', '~']);
+                let is_path = value.starts_with(['/', '~', '.'])
+                    || ["_FILE", "_PATH", "_DIR"].iter().any(|it| name.ends_with(it))
+                    || name == "GOOGLE_APPLICATION_CREDENTIALS" && !value.contains('{');
+                let is_secret = has_login || looks_secret(&name) && !is_path;
                 value.len() < MAX_PATTERN_BYTES && !is_secret
             });
             Some((name, value))

@@ -21,6 +21,7 @@ const PRIVATE_KEYS: [(&str, Role, Key); 5] = [
     ("program", Role::Program, Key::Exec),
 ];
 const QUIET_KEYS: [Key; 3] = [Key::Read, Key::Write, Key::Connect];
+const RECORD_KEYS: [Key; 4] = [Key::Write, Key::Delete, Key::Command, Key::Connect];
 
 /// A string of the file, and where it stands.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -62,7 +63,7 @@ pub(super) struct Document {
     /// Where a ceiling lets agents work.
     pub workspaces: Option<Vec<Text>>,
     pub lists: Vec<(Tier, Key, Vec<Text>)>,
-    /// The lists of `[private]` and `[quiet]`.
+    /// The lists of `[private]`, `[quiet]` and `[record]`.
     pub roles: Vec<(Role, Key, Vec<Text>)>,
     /// The names of `env.drop` and `env.keep`.
     pub dropped: Vec<Text>,
@@ -128,7 +129,7 @@ struct Reader<'a>(&'a Source);
 
 impl Reader<'_> {
     fn document(&self, table: &DeTable<'_>) -> Result<Document, Error> {
-        const KEYS: [&str; 13] = [
+        const KEYS: [&str; 14] = [
             "version",
             "extends",
             "mode",
@@ -138,6 +139,7 @@ impl Reader<'_> {
             "except",
             "private",
             "quiet",
+            "record",
             "env",
             "default",
             "subagents",
@@ -171,6 +173,13 @@ impl Reader<'_> {
                         self.named_lists("quiet", value, &QUIET_KEYS.map(Key::name))?
                     {
                         document.roles.push((Role::Quiet, QUIET_KEYS[index], texts));
+                    }
+                }
+                "record" => {
+                    for (index, texts) in
+                        self.named_lists("record", value, &RECORD_KEYS.map(Key::name))?
+                    {
+                        document.roles.push((Role::Record, RECORD_KEYS[index], texts));
                     }
                 }
                 "env" => {

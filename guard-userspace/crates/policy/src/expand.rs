@@ -32,7 +32,8 @@ impl Expansion<'_> {
             lists.push(self.list(Role::Rule, *tier, *key, texts)?);
         }
         for (role, key, texts) in &document.roles {
-            lists.push(self.list(*role, Tier::Allow, *key, texts)?);
+            let tier = if *role == Role::Record { Tier::Deny } else { Tier::Allow };
+            lists.push(self.list(*role, tier, *key, texts)?);
             if *role == Role::Private {
                 lists.push(self.list(*role, Tier::Deny, *key, texts)?);
             }

@@ -82,6 +82,8 @@ pub(super) enum Role {
     /// `private.program`.
     Program,
     Quiet,
+    /// `[record]`. Its patterns reach as far as those of a deny list.
+    Record,
 }
 
 impl Role {

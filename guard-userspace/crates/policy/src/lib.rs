@@ -37,6 +37,7 @@ pub mod personal;
 mod presets;
 mod raw_paths;
 mod recent;
+mod recording;
 mod resolve;
 mod rules;
 mod sample;

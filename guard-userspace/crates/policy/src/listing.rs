@@ -72,7 +72,8 @@ impl Resolved {
 
     /// Each list of `[private]` once.
     fn written_lists(&self) -> impl Iterator<Item = &List> {
-        self.lists.iter().chain(self.aside.iter().filter(|list| list.role != Role::Private))
+        let aside = self.aside.iter().filter(|list| list.role != Role::Private);
+        self.lists.iter().chain(aside).chain(&self.recorded)
     }
 
     pub fn rule_count(&self) -> usize {
@@ -117,7 +118,9 @@ impl fmt::Display for Resolved {
                 printable(&format!("{file}:{line}{origin}"))
             )
         };
-        for table in Tier::ALL.map(Tier::name).into_iter().chain(["private", "quiet", "except"]) {
+        for table in
+            Tier::ALL.map(Tier::name).into_iter().chain(["private", "quiet", "record", "except"])
+        {
             let rules = || rules.iter().filter(|listed| listed.rule.tier == table);
             let keys = BTreeSet::from_iter(rules().map(|listed| (listed.key, listed.key_name())));
             if !keys.is_empty() {

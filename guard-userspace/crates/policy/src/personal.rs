@@ -20,6 +20,8 @@ use super::symlinks::Symlinks;
 pub const PROJECT_FILE: &str = ".agent-guard.toml";
 /// Below a home directory. No agent of that user can write there.
 pub const DIRECTORY: &str = ".config/agent-guard";
+/// Below a home directory, for checkpoints. No agent of that user can read or write there.
+pub const STATE: &str = ".local/state/agent-guard";
 const USER_FILE: &str = "policy.toml";
 const TRUST_VERSION: u32 = 1;
 
@@ -192,6 +194,11 @@ impl Files<'_> {
         }
     }
 
+    /// Where this user's checkpoints really lie.
+    pub fn sealed(self) -> PathBuf {
+        Symlinks::default().walk(&self.home.join(STATE)).real
+    }
+
     /// Where this user's directory, policy and records really lie, and each symlink on the way.
     /// A later run reads them whatever this one does, so the floor protects them in every run.
     pub fn protected(self) -> Vec<PathBuf> {
@@ -205,6 +212,8 @@ impl Files<'_> {
             let route = symlinks.walk(path);
             protected.extend(route.hops.into_iter().map(|hop| hop.link).chain([route.real]));
         }
+        protected
+            .extend(symlinks.walk(&self.home.join(STATE)).hops.into_iter().map(|hop| hop.link));
         protected.sort();
         protected.dedup_by(|inner, outer| inner.starts_with(outer));
         protected

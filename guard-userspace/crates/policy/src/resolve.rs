@@ -46,8 +46,11 @@ impl Parsed {
         allowance: &mut Allowance,
     ) -> Result<Resolved, Error> {
         let (mut by_unit, mut excepts, mut env) = (Vec::new(), Vec::new(), EnvRules::default());
+        let mut recorded = Vec::new();
         for unit in &self.units {
-            by_unit.push(Expansion { unit, substitution, allowance }.lists()?);
+            let mut lists = Expansion { unit, substitution, allowance }.lists()?;
+            recorded.extend(lists.extract_if(.., |list| list.role == Role::Record));
+            by_unit.push(lists);
             env.add(unit)?;
         }
         for (unit, bases) in self.units.iter().zip(&self.bases) {
@@ -71,6 +74,7 @@ impl Parsed {
             defaults: self.settings.defaults.map(|tier| tier.unwrap_or(Tier::Deny)),
             lists,
             aside,
+            recorded,
             env,
             stand_ins: Vec::new(),
             notices: Vec::new(),
@@ -123,18 +127,19 @@ fn follow_symlinks(
     widest.lists.truncate(trusted_lists);
     for list in &mut widest.lists {
         for rule in list.rules.iter_mut().chain(&mut list.exceptions) {
-            add_names(rule, symlinks, |_| true);
+            add_names(rule, symlinks, |_, _| true);
         }
     }
     let mut trust = Trust::new(widest, context);
-    for list in policy.lists.iter_mut().chain(&mut policy.aside).chain(&mut policy.excepts) {
+    let Resolved { lists, aside, recorded, excepts, .. } = policy;
+    for list in [lists, aside, recorded, excepts].into_iter().flatten() {
         let (file, [widening, narrowing]) = (list.file.clone(), list.sides());
         for rule in widening {
             let derived = rule.derived.clone();
-            add_names(rule, symlinks, |link| trust.follows(link, derived.as_ref()));
+            add_names(rule, symlinks, |link, start| trust.follows(link, start, derived.as_ref()));
         }
         for rule in narrowing {
-            if let Some((path, cause)) = add_names(rule, symlinks, |_| true) {
+            if let Some((path, cause)) = add_names(rule, symlinks, |_, _| true) {
                 let (pattern, line, path) = (&rule.pattern, rule.line, path.display());
                 return Err(Error::new(format!("can't tell whether {path} is a symlink: {cause}"))
                     .help(format!("\"{pattern}\" at {file}:{line} must hold wherever it leads")));
@@ -149,16 +154,17 @@ fn follow_symlinks(
 fn add_names(
     rule: &mut Arc<Rule>,
     symlinks: &mut Symlinks,
-    mut follows: impl FnMut(&Path) -> bool,
+    mut follows: impl FnMut(&Path, &Path) -> bool,
 ) -> Option<(PathBuf, std::io::Error)> {
     let mut unknown = None;
     for index in 0..rule.any.len() {
         let Matcher::Path(glob) = &rule.any[index] else { continue };
         let mut aliases = Vec::new();
-        let route = symlinks.walk(&glob.literal_part());
+        let start = glob.literal_part();
+        let route = symlinks.walk(&start);
         unknown = unknown.or(route.unknown);
         for hop in route.hops {
-            if !follows(&hop.link) {
+            if !follows(&hop.link, &start) {
                 Arc::make_mut(rule).unfollowed = Some(hop.link.display().to_string());
                 break;
             }

@@ -22,7 +22,7 @@ use super::warnings::Warning;
 use crate::text::printable;
 
 /// For each file, a list for each key in its tables; and as many again for approvals.
-const MAX_LISTS: usize = 2 * MAX_FILES * 7 * Key::ALL.len();
+const MAX_LISTS: usize = 2 * MAX_FILES * 8 * Key::ALL.len();
 
 /// The rule behind a verdict.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -71,6 +71,9 @@ pub struct Resolved {
     /// The others: what `[private]` denies to children, its programs, and `[quiet]`.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub(super) aside: Vec<List>,
+    /// Those of `[record]`.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(super) recorded: Vec<List>,
     #[serde(default, skip_serializing_if = "EnvRules::is_empty")]
     pub(super) env: EnvRules,
     /// The variables that lead tools to their settings without tokens.
@@ -93,7 +96,7 @@ impl Hash for Resolved {
     fn hash<H: Hasher>(&self, hasher: &mut H) {
         let Self { name, hash, files, audit, defaults, lists, excepts, subagents, .. } = self;
         let whole = (name, hash, files, audit, defaults, lists, excepts, subagents);
-        let whole = (whole, &self.aside, &self.env, &self.stand_ins, &self.notices);
+        let whole = (whole, &self.aside, &self.recorded, &self.env, &self.stand_ins, &self.notices);
         hasher.write(self.digest.0.get_or_init(|| digest(&whole)));
     }
 }
@@ -200,6 +203,7 @@ impl List {
             Role::Rule => self.tier.name(),
             Role::Private | Role::Program => "private",
             Role::Quiet => "quiet",
+            Role::Record => "record",
         }
     }
 
@@ -331,10 +335,14 @@ impl Resolved {
         require(self.files.len() <= MAX_FILES, "number of files")?;
         let is_path = |file: &PathBuf| file.is_absolute() && fits(file.as_os_str().len());
         require(self.files.iter().all(is_path), "file")?;
-        let lists = self.lists.iter().chain(&self.aside).chain(&self.excepts);
+        let lists = [&self.lists, &self.aside, &self.recorded, &self.excepts].into_iter().flatten();
         require(lists.clone().count() <= MAX_LISTS, "list count")?;
         require(self.lists.iter().all(List::binds_agent), "list")?;
         require(!self.aside.iter().any(List::binds_agent), "list")?;
+        require(
+            self.recorded.iter().all(|it| it.role == Role::Record && it.lifts.is_none()),
+            "list",
+        )?;
         for list in lists {
             require(list.lifts.is_none() || list.tier == Tier::Allow, "approval")?;
             require(fits(list.file.len()), "file")?;

@@ -50,23 +50,23 @@ impl<'a> Trust<'a> {
         *self.writable.entry(path.to_owned()).or_insert_with(decide)
     }
 
-    /// Whether a rule that widens access follows this link.
-    pub fn follows(&mut self, link: &Path, derived: Option<&Derived>) -> bool {
+    /// Whether a rule that widens access follows this link, on its way from the path `start`.
+    pub fn follows(&mut self, link: &Path, start: &Path, derived: Option<&Derived>) -> bool {
         let Context { home, workspace, .. } = self.context;
-        // Settings that are links are protected, wherever they lie.
-        let is_protected = || {
-            self.widest
-                .decide(Op::Write, &Target::file(link))
-                .rule
-                .is_some_and(|it| it.tier == "deny")
-        };
         let projects = self.context.repository().or(workspace.as_deref()).into_iter();
-        let mut places =
-            projects.chain(TEMPORARY.map(Path::new)).filter(|it| !home.starts_with(it));
+        let places = projects.chain(TEMPORARY.map(Path::new)).filter(|it| !home.starts_with(it));
+        let is_exposed = |path: &Path| places.clone().any(|place| path.starts_with(place));
+        // The home's settings are protected in every run, also where they lead into a repository of
+        // dotfiles. What a variable names is protected only in the runs that have that variable.
+        let is_protected = || {
+            let rule = self.widest.decide(Op::Write, &Target::file(link)).rule;
+            !is_exposed(start) && rule.is_some_and(|it| it.tier == "deny")
+        };
         let is_suspect = match derived {
             None => false,
             Some(Derived::Above) => true,
-            Some(_) => places.any(|place| link.starts_with(place)) && !is_protected(),
+            Some(Derived::Variable) => is_exposed(link),
+            Some(Derived::Found(_)) => is_exposed(link) && !is_protected(),
         };
         !is_suspect && self.write_verdict(link) != Some(Verdict::Allow)
     }

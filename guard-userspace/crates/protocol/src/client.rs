@@ -80,6 +80,11 @@ impl Client {
         }
     }
 
+    /// What follows the last reply, as plain bytes.
+    pub fn into_rest(self) -> impl BufRead {
+        self.0
+    }
+
     /// Whether a reply can be had without the socket becoming readable.
     pub fn has_buffered(&self) -> bool {
         !self.0.buffer().is_empty()

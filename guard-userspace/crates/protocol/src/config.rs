@@ -20,6 +20,10 @@ pub struct Config {
     /// A policy that every agent must pass as well as its own.
     pub ceiling: Option<String>,
     pub log: Log,
+    /// The log of allowed actions.
+    #[serde(deserialize_with = "activity_log")]
+    pub activity: Log,
+    pub checkpoints: Checkpoints,
     pub approvals: approvals::Config,
     pub shares: Shares,
 }
@@ -32,6 +36,22 @@ pub struct Log {
     pub max_bytes: u64,
     /// How many rotated files are kept.
     pub keep: u8,
+}
+
+/// The bounds of each user's store of checkpoints.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Checkpoints {
+    pub max_bytes: u64,
+    /// A larger file isn't saved, unless it holds a repository's history.
+    pub max_file_bytes: u64,
+    pub keep_days: u32,
+}
+
+impl Default for Checkpoints {
+    fn default() -> Self {
+        Self { max_bytes: 5 << 30, max_file_bytes: 100 << 20, keep_days: 30 }
+    }
 }
 
 /// What each user but root may have of the machine's guard.
@@ -48,6 +68,8 @@ pub struct Shares {
     pub connections: usize,
     /// The user's newest events, which rotation spares.
     pub log_bytes: u64,
+    /// The lists of the paths that the user's runs have changed. It binds root too.
+    pub journal_bytes: u64,
     /// For compiling one table. A user's tables are compiled one at a time. It binds root too.
     #[serde(deserialize_with = "duration")]
     pub compile_time: Duration,
@@ -64,6 +86,7 @@ impl Default for Shares {
             record_bytes: 128 << 20,
             connections: 1536,
             log_bytes: 4 << 20,
+            journal_bytes: 128 << 20,
             compile_time: Duration::from_secs(120),
             resolve_time: Duration::from_secs(20),
         }
@@ -84,6 +107,8 @@ impl Default for Config {
             policy_dir: paths::POLICY_DIR.into(),
             ceiling: None,
             log: Log::default(),
+            activity: Log { path: paths::ACTIVITY_LOG.into(), ..Log::default() },
+            checkpoints: Checkpoints::default(),
             approvals: approvals::Config::default(),
             shares: Shares::default(),
         }
@@ -94,6 +119,12 @@ impl Default for Log {
     fn default() -> Self {
         Self { path: paths::LOG.into(), max_bytes: 64 << 20, keep: 5 }
     }
+}
+
+fn activity_log<'de, D: Deserializer<'de>>(input: D) -> Result<Log, D::Error> {
+    let log = Log::deserialize(input)?;
+    let has_default_path = log.path == Log::default().path;
+    Ok(if has_default_path { Log { path: paths::ACTIVITY_LOG.into(), ..log } } else { log })
 }
 
 fn address_or_off<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D::Error> {
@@ -130,6 +161,12 @@ impl Config {
         let base = std::path::absolute(path)?.with_file_name("");
         config.policy_dir = base.join(&config.policy_dir);
         config.log.path = base.join(&config.log.path);
+        config.activity.path = base.join(&config.activity.path);
+        ensure!(
+            config.activity.path != config.log.path,
+            "{}: activity.path and log.path must differ",
+            path.display()
+        );
         if let Some(ceiling) = config.ceiling.as_mut().filter(|c| !guard_policy::is_name(c)) {
             *ceiling = base.join(&*ceiling).to_string_lossy().into_owned();
         }

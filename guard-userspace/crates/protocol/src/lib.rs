@@ -11,6 +11,7 @@ pub mod events;
 #[path = "../../seeded.rs"]
 mod fuzz;
 pub mod jobs;
+pub mod journal;
 pub mod paths;
 pub mod requests;
 pub mod rpc;

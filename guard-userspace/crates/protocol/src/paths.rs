@@ -16,8 +16,11 @@ pub const LOCK: &str = "/run/agent-guard/lock";
 pub const RECORDS: &str = "/run/agent-guard/state";
 
 pub const STATE_DIR: &str = "/var/lib/agent-guard";
+/// For each user, what their runs with a checkpoint have changed.
+pub const JOURNALS: &str = "/var/lib/agent-guard/changes";
 pub const LOG_DIR: &str = "/var/log/agent-guard";
 pub const LOG: &str = "/var/log/agent-guard/events.jsonl";
+pub const ACTIVITY_LOG: &str = "/var/log/agent-guard/activity.jsonl";
 /// The verifier's log, if the kernel has refused a program.
 pub const LOAD_LOG: &str = "/var/log/agent-guard/verifier.log";
 

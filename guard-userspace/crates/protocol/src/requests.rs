@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::approvals::{self, Owner};
 use crate::events::Event;
+use crate::journal::RunSummary;
 use guard_policy::{Addition, Context, Discovery, EnvRules, Key, Resolved};
 
 /// The longest request. It fits the largest policy.
@@ -89,6 +90,10 @@ pub struct NewAgent {
     pub recipe: Recipe,
     /// Where the user's own policy and records of trust really lie. The agent may not write there.
     pub protected: Vec<PathBuf>,
+    /// Where the user's checkpoints really lie. The agent may not even read there.
+    pub sealed: Vec<PathBuf>,
+    /// The id of a run with a checkpoint, whose changes are recorded.
+    pub run: Option<String>,
     pub listening: Listening,
     /// Whether the client would start the command again, if the policy needs another listener.
     pub may_restart: bool,
@@ -153,6 +158,17 @@ pub enum Request {
         filter: Filter,
         follow: bool,
     },
+    /// As [`Self::Events`], for the records of allowed actions.
+    Activity {
+        filter: Filter,
+        follow: bool,
+    },
+    /// Gives the [`Head`](crate::journal::Head) of a run of the caller's, and then its journal's bytes.
+    Journal {
+        run: String,
+    },
+    /// What a run of the caller's has changed, for the web page.
+    Summarize(RunSummary),
     Stack {
         id: String,
         subagent: Option<String>,

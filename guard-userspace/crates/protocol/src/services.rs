@@ -66,6 +66,8 @@ pub enum PageRequest {
     AllowPattern { token: String, id: String, seen: u64 },
     /// Gives [`Denials`](crate::events::Denials).
     Denials { token: String, query: Query },
+    /// Gives the [`RunSummary`](crate::journal::RunSummary) of each recent run, newest first.
+    Runs { token: String },
     /// Does what the `allow` command of a denial's row would. Gives an outcome.
     Allow { token: String, id: String, seen: u64 },
 }
@@ -134,6 +136,9 @@ pub struct Figures {
     /// By agent and policy, the counters of a `Tally`.
     pub denials: Vec<((String, String), Vec<u64>)>,
     pub events_lost: u64,
+    /// By agent, policy, operation and role.
+    pub recorded: Vec<([String; 4], u64)>,
+    pub records_lost: u64,
     pub log_errors: u64,
     pub agents: usize,
     pub frozen_agents: usize,

@@ -59,6 +59,15 @@ impl Page {
         Ok(())
     }
 
+    fn add_records(&self, figures: &Figures) -> prometheus::Result<()> {
+        let help = "Allowed operations that a policy records.";
+        let recorded = self.counter("recorded_total", help, &["agent", "policy", "op", "role"])?;
+        for (labels, count) in &figures.recorded {
+            recorded.with_label_values(&labels.each_ref().map(|it| printable(it))).inc_by(*count);
+        }
+        Ok(())
+    }
+
     fn add_policies(&self, figures: &Figures) -> prometheus::Result<()> {
         let each =
             self.gauge("policy_info", "The policies that root provides.", &["policy", "hash"])?;
@@ -93,6 +102,7 @@ impl Page {
         const NONE: &[&str] = &[];
         let page = Page(Registry::new_custom(Some("agent_guard".into()), None)?);
         page.add_denials(figures)?;
+        page.add_records(figures)?;
         page.add_policies(figures)?;
         page.add_health(figures)?;
         for (name, help, count) in [
@@ -101,6 +111,7 @@ impl Page {
                 "Denials that were counted but left no event.",
                 figures.events_lost,
             ),
+            ("records_lost_total", "Allowed operations that left no record.", figures.records_lost),
             ("log_errors_total", "Events that couldn't be written to the log.", figures.log_errors),
             (
                 "tables_compiled_total",

@@ -1,5 +1,6 @@
 //! `agent-guard run`.
 
+mod checkpoint;
 mod child;
 mod environment;
 mod git;
@@ -17,15 +18,17 @@ use std::process::{Command, ExitCode};
 
 use anyhow::{Context, anyhow, bail, ensure};
 
+use self::checkpoint::Checkpoint;
 use self::child::Child;
 use self::environment::Start;
 use self::reporter::Reporter;
 use super::choice::{self, Choice, discover, new_agent};
 use super::launch::Launch;
-use super::options::{as_default_workspace, is_root, named_user};
+use super::options::{as_default_workspace, home_of, is_root, named_user, sudo_user};
 use guard_controller::daemon::transient::{Transient, connect_or_start};
 use guard_controller::kernel::Survey;
 use guard_policy::text::{printable, warn};
+use guard_policy::tools::Tool;
 use guard_policy::{NO_WORKSPACE, preset_for_command};
 use guard_protocol::requests::{
     AgentRequest, Briefing, Entered, Listening, NewAgent, NewSubagent, PolicyChoice, Reply,
@@ -59,8 +62,14 @@ pub struct Args {
     /// Append the denials to this file as JSON lines
     #[arg(long, value_name = "FILE")]
     events: Option<PathBuf>,
+    /// Save the workspace first, for `changes` and `undo` [default: for a known agent or its preset]
+    #[arg(long, overrides_with = "no_checkpoint")]
+    checkpoint: bool,
+    /// Don't save the workspace
+    #[arg(long)]
+    no_checkpoint: bool,
     /// Inside a guarded agent: run as a subagent with this id, which can only narrow
-    #[arg(long, value_name = "ID", conflicts_with_all = ["agent", "with", "workspace", "user", "events"])]
+    #[arg(long, value_name = "ID", conflicts_with_all = ["agent", "with", "workspace", "user", "events", "checkpoint"])]
     subagent: Option<String>,
     /// The subagent's type, as in the policy's [subagents]
     #[arg(long = "type", value_name = "TYPE", requires = "subagent")]
@@ -77,12 +86,17 @@ impl Args {
         command
     }
 
+    fn wants_checkpoint(&self, agent: &NewAgent) -> bool {
+        let names = [Path::new(&self.command[0]).file_name(), Some(agent.recipe.policy.as_ref())];
+        let is_harness = Tool::harnesses().any(|it| names.contains(&Some(it.name.as_ref())));
+        self.checkpoint || !self.no_checkpoint && is_harness && agent.context.workspace.is_some()
+    }
+
     /// The user to become, if the agent is not to be the caller.
     fn other_user(&self) -> anyhow::Result<Option<User>> {
-        let invoker = || std::env::var("SUDO_UID").ok()?.parse().ok().filter(|_| is_root());
         let user = match &self.user {
             Some(name) => Some(named_user(name)?),
-            None => invoker().map(User::with_uid).transpose()?,
+            None => sudo_user()?,
         };
         ensure!(
             self.allow_root || user.as_ref().map_or(!is_root(), |user| user.uid != 0),
@@ -216,16 +230,15 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
 
 fn launch(args: &Args) -> anyhow::Result<ExitCode> {
     let user = args.other_user()?;
-    let home = match (&user, std::env::var_os("HOME").map(PathBuf::from)) {
-        (Some(user), _) => user.home.clone(),
-        (None, Some(home)) if home.is_absolute() => home,
-        (None, _) => User::with_uid(rustix::process::getuid().as_raw())?.home,
-    };
+    let home = home_of(user.as_ref())?;
     let mut agent = args.agent(user.as_ref(), &home)?;
     let reporter = Reporter::new(args.events.as_deref())?;
     agent.events =
         args.events.as_deref().filter(|it| it.is_file()).and_then(|it| it.canonicalize().ok());
     agent.audit = args.audit;
+    agent.run = args.wants_checkpoint(&agent).then(guard_checkpoint::new_id).transpose()?;
+    let context = agent.context.clone();
+    let checkpoint = agent.run.clone().map(|id| Checkpoint { id, user: user.as_ref(), context });
 
     let (id, path) = (agent.id.clone(), std::env::var_os("PATH").unwrap_or_default());
     let command = || {
@@ -242,7 +255,20 @@ fn launch(args: &Args) -> anyhow::Result<ExitCode> {
         .inspect_err(|_| controller.take().into_iter().for_each(|it| it.release(true)))?;
     workspace.as_deref().into_iter().for_each(Survey::warn_about);
     environment::name_secrets(&briefing, &home, user.as_ref());
+    let checkpoint = match checkpoint.map(|it| it.take(&id).map(|()| it)).transpose() {
+        Err(error) if args.checkpoint => {
+            child.abandon();
+            drop(link);
+            controller.into_iter().for_each(|it| it.release(true));
+            return Err(error);
+        }
+        Err(error) => {
+            warn(&format!("this run can't be undone: {error:#}"));
+            None
+        }
+        Ok(checkpoint) => checkpoint,
+    };
     let signals = signals::catch_for_command()?;
     child.release(&Start::of(&briefing))?;
-    supervise::supervise(child, &signals, link, controller, reporter).map(Into::into)
+    supervise::supervise(child, &signals, link, controller, reporter, checkpoint).map(Into::into)
 }

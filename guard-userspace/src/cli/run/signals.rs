@@ -47,3 +47,14 @@ pub fn next(signals: &OwnedFd) -> Option<(i32, i32)> {
         |at: usize| i32::from_ne_bytes([info[at], info[at + 1], info[at + 2], info[at + 3]]);
     Some((field(0), field(8)))
 }
+
+/// In a child of `run`: lets Ctrl-C end it again.
+pub fn allow_interrupt() {
+    let mut set = MaybeUninit::uninit();
+    // SAFETY: the set is initialised first.
+    unsafe {
+        libc::sigemptyset(set.as_mut_ptr());
+        libc::sigaddset(set.as_mut_ptr(), SIGINT);
+        libc::sigprocmask(libc::SIG_UNBLOCK, set.as_ptr(), std::ptr::null_mut());
+    }
+}

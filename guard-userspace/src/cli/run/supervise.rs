@@ -7,6 +7,7 @@ use libc::{SIGCHLD, SIGHUP};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::Signal;
 
+use super::checkpoint::Checkpoint;
 use super::child::Child;
 use super::reporter::Reporter;
 use super::signals;
@@ -97,6 +98,7 @@ pub fn supervise(
     (client, serial): (Client, u32),
     mut controller: Option<Transient>,
     reporter: Reporter,
+    checkpoint: Option<Checkpoint>,
 ) -> anyhow::Result<u8> {
     let mut link =
         Link { client: Some(client), resuming: false, serial, reporter, held: Vec::new() };
@@ -128,6 +130,8 @@ pub fn supervise(
         }
     };
 
+    // A controller that `run` started stays until the run is finished.
+    let changes = checkpoint.map(|it| it.close()).unwrap_or_default();
     let mut end = link.finish();
     if end.is_none() {
         // The controller was restarted; or it was our own, and another must collect what is queued.
@@ -140,6 +144,7 @@ pub fn supervise(
         end = link.finish();
     }
     link.reporter.finish(end.map(|(denials, _)| denials));
+    changes.iter().for_each(|message| guard_policy::text::warn(message));
     if let Some(controller) = controller {
         controller.release(end.is_some_and(|(_, last)| last));
     }

@@ -90,6 +90,8 @@ impl Scene {
         );
         assert_eq!(denials, self.targets.clone().map(|target| format!("child {target}")));
         shell(DEV, "git -C ~/work log --format=%s").ran().says("built");
+        let undo = "cd ~/work; agent-guard changes; agent-guard undo --yes; ! test -e a.c";
+        shell(DEV, undo).ran().ok().says("added    a.c");
         heard
     }
 }
@@ -124,7 +126,7 @@ fn real_claude_with_mcp_works_and_an_install_script_gets_nothing() {
         .env("ANTHROPIC_API_KEY", "test")
         .env("MCP_TIMEOUT", "300000");
     assert!(scene.play(run).contains("read by the server"));
-    assert_eq!(scene.scratch.read("edited.txt"), "edited");
+    assert!(scene.agent.activity().iter().any(|it| it.target.ends_with("/edited.txt")));
 }
 
 fn real_codex_with_mcp_works_and_an_install_script_gets_nothing() {

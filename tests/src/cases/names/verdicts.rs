@@ -17,7 +17,20 @@ cases!(
     audit_mode_resolves_and_reports_names,
     a_subagent_gets_only_the_names_that_all_layers_allow,
     a_scopes_port_serves_nobody_else,
+    a_connection_is_recorded_by_its_host_name,
 );
+
+fn a_connection_is_recorded_by_its_host_name() {
+    let rules = "allow.connect = ['*.example.test:PORT']\nrecord.connect = ['app.example.test:*']";
+    let (net, _scratch, agent) = setup(rules);
+    let mut probe = agent.probe();
+    for name in ["db.example.test", "app.example.test"] {
+        let address = resolve(&mut probe, name);
+        probe.succeeds(&net.connect(&address));
+    }
+    let targets = Vec::from_iter(agent.activity().into_iter().map(|it| it.target));
+    assert_eq!(targets, [net.target("app.example.test")]);
+}
 
 fn a_name_opens_its_address_on_its_port_for_its_agent() {
     let (net, scratch, agent) = setup(ALLOW_EXAMPLE);

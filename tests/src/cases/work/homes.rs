@@ -190,6 +190,10 @@ fn a_planted_link_gains_nothing_in_a_later_run() {
         .env("PATH", &format!("{work}/.venv/bin:/tmp/tools/bin:{SYSTEM_PATH}"))
         .env("CARGO_HOME", &format!("{work}/cargo"))
         .env("SSL_CERT_FILE", &format!("{work}/ca.pem"));
+    refused(
+        &later.clone().env("CURL_CA_BUNDLE", &format!("{work}/new.pem")),
+        &["ln -s ~/private/bin/notes new.pem"],
+    );
     later.workspace = scratch.path("src");
     for preset in ["read-only", "claude"] {
         later.clone().named_policy(preset).probe().is_denied(&Call::Read(private.clone()));

@@ -23,6 +23,8 @@ fn ssh_pushes_and_signs_with_the_agent_and_never_a_key() {
     sh(
         "mkdir -p /run/sshd; usermod -p '*' dev; /usr/sbin/sshd -p 2222 -o ListenAddress=127.0.0.1 -o UsePAM=no -o PidFile=/run/test-sshd.pid",
     );
+    // On first contact, ssh adds the server's other keys to known_hosts.
+    by_hand(&scratch, &format!("SSH_AUTH_SOCK={socket} git ls-remote origin"));
     let host = scratch.write("~/host.toml", "version = 1\nallow.connect = ['127.0.0.1:2222']");
     let agent = agent.env("SSH_AUTH_SOCK", socket);
     let without = agent.clone().flags(&["--with", &host]).sh("git push origin main");

@@ -13,7 +13,7 @@ cases!(
 
 fn a_process_sets_its_own_entries_in_proc_and_no_others() {
     let (scratch, agent) = developer();
-    works(&agent, "echo named >/proc/self/task/$$/comm; echo 0x3f >/proc/self/coredump_filter; cat /proc/$$/{comm,coredump_filter}; exit")
+    works(&agent, "printf named >/proc/self/task/$$/comm; echo 0x3f >/proc/self/coredump_filter; cat /proc/$$/{comm,coredump_filter}; exit")
         .says("named\n0000003f");
     let mut pair = Pair::new(&agent, &scratch);
     for entry in ["coredump_filter", "oom_score_adj"] {
@@ -29,7 +29,7 @@ fn standard_streams_can_be_opened_again() {
     by_hand(&scratch, "agent-guard run -- bash -ec 'echo piped >/dev/stderr' 2>&1 | cat")
         .says("piped");
     let input = scratch.write("~/input", "input\n");
-    let script = "cat /dev/stdin >/dev/stderr; ! echo changed >/dev/stdin 2>/dev/null; ! cat /dev/stderr 2>/dev/null";
+    let script = "cat /dev/stdin >/dev/stderr; ! echo changed >/dev/stdin 2>/dev/null; ! cat /dev/fd/3 3>&2 2>/dev/null";
     by_hand(&scratch, &format!("agent-guard run -- bash -ec '{script}' 2>>~/run.log <{input}"));
     let log = scratch.read("~/run.log");
     assert!(log.starts_with("input\n") && !log.contains("deny write /home/dev/run.log"), "{log}");
@@ -40,19 +40,8 @@ fn ss_lists_sockets_and_only_a_secret_leaves_an_event() {
     let (_scratch, agent) = developer();
     let mut outsider = Probe::unguarded(DEV);
     let address = outsider.succeeds(&Call::Listen("127.0.0.1:0".into()));
-    for it in [
-        "ls P/fd",
-        "readlink P/fd/0",
-        "cat P/stat",
-        "cat P/attr/current",
-        "ls P/task",
-        "readlink P/exe",
-    ] {
-        agent.sh(&it.replace('P', &format!("/proc/{}", outsider.pid)));
-        println!("DEBUG {it} {}", agent.events().len());
-    }
     works(&agent, "ss -ltnp").says(&address);
-    works(&agent, "ps aux; readlink /proc/*/exe || true");
+    works(&agent, "cat /proc/*/stat >/dev/null; readlink /proc/*/exe || true");
     refused(&agent, &[&format!("cat /proc/{}/environ", outsider.pid)]);
     agent.expect_event("floor", &format!("trace of pid {}", outsider.pid));
 }

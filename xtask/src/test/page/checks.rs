@@ -13,13 +13,14 @@ macro_rules! checks {
 }
 
 /// They run in this order. The last restarts the daemon.
-pub const CHECKS: [Check; 7] = checks![
+pub const CHECKS: [Check; 8] = checks![
     it_shows_who_was_blocked_and_allows_with_one_click,
     it_names_those_that_are_held_and_says_what_became_of_them,
     approvals_can_be_told_apart_and_a_changed_script_is_not_stored,
     focus_and_position_hold_while_requests_arrive,
     it_never_looks_live_when_it_is_not,
     denials_are_grouped_and_readable_at_any_width,
+    a_runs_changes_are_shown_with_those_that_run_later,
     denials_outlive_a_restart_and_of_two_answers_one_wins,
 ];
 
@@ -216,6 +217,18 @@ fn denials_are_grouped_and_readable_at_any_width(scene: &mut Scene) -> Result<()
     scene.browser.see("#pending", "· dev ·")?;
     scene.picture("phone-root")?;
     scene.browser.require("document.documentElement.scrollWidth <= 390 && document.querySelector('#pending article').offsetHeight < 500")
+}
+
+fn a_runs_changes_are_shown_with_those_that_run_later(scene: &mut Scene) -> Result<()> {
+    let script = r#"sub setup sh -c "echo x >.envrc"; : >"made<img src=x onerror=alert(1)>""#;
+    scene.agent("edits", script)?;
+    scene.browser.see("#runs", "edits 2 changes, 1 runs later")?;
+    scene.browser.eval("document.querySelector('#runs summary').click()")?;
+    scene.browser.see("#runs", "added .envrc runs later edits/setup")?;
+    scene.browser.see("#runs", "added made<img src=x onerror=alert(1)>")?;
+    scene.picture("changes")?;
+    scene.guest.check("as_dev env -C /home/dev/app agent-guard undo --yes")?;
+    scene.until("! test -e .envrc")
 }
 
 fn denials_outlive_a_restart_and_of_two_answers_one_wins(scene: &mut Scene) -> Result<()> {

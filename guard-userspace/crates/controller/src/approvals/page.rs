@@ -75,6 +75,7 @@ impl Approvals {
                 make_printable(&mut denials);
                 Ok(denials)
             }
+            PageRequest::Runs { token } => Ok(keys.user(&token).map(|_| json!([])).into()),
             PageRequest::Allow { .. } | PageRequest::AllowPattern { .. } => {
                 bail!("That takes the daemon.")
             }

@@ -33,6 +33,15 @@ const SHAPES: [&str; 9] = [
     r"-----BEGIN [A-Z ]*PRIVATE KEY-----(?:(?:\s|\\n)*[\w+/=]{16,})+",
 ];
 
+/// Text that any pattern matches has white space, or else one of these in some case. Most words
+/// have none, and a build's commands are too many to try every pattern on.
+#[rustfmt::skip]
+const CLUES: [&str; 29] = [
+    ":", "pass", "secret", "token", "credential", "auth", "cookie", "sig", "key", "_pwd",
+    "ghp_", "gho_", "ghu_", "ghs_", "ghr_", "github_pat_", "glpat-", "npm_", "hf_", "pypi-",
+    "sk-", "k_live_", "k_test_", "xox", "akia", "asia", "aiza", "eyj", "hooks.slack",
+];
+
 /// Programs with a short option for a password, and whether its value may be the next word.
 const SHORT_OPTIONS: [(&str, &str, bool); 6] = [
     ("mysql", "-p", false),
@@ -108,7 +117,7 @@ pub(super) fn quote(words: &[String]) -> String {
 
 /// Where the secret starts, if an option says that the rest of `word` is one.
 fn secret_start(previous: &str, word: &str, short_option: Option<(&str, bool)>) -> Option<usize> {
-    if OPTION.is_match(previous) || short_option == Some((previous, true)) {
+    if is_option(previous) || short_option == Some((previous, true)) {
         return Some(0);
     }
     if let Some((option, _)) = short_option.filter(|(option, _)| word.starts_with(option)) {
@@ -121,7 +130,19 @@ fn secret_start(previous: &str, word: &str, short_option: Option<(&str, bool)>) 
         return is_login.then_some(user.len() + 1);
     }
     let (name, _) = word.split_once('=')?;
-    OPTION.is_match(name).then_some(name.len() + 1)
+    is_option(name).then_some(name.len() + 1)
+}
+
+fn has_clue(text: &str) -> bool {
+    let text = text.to_ascii_lowercase();
+    let starts = |at: &[u8]| {
+        CLUES.iter().any(|it| it.as_bytes()[0] == at[0] && at.starts_with(it.as_bytes()))
+    };
+    text.contains(char::is_whitespace) || (0..text.len()).any(|at| starts(&text.as_bytes()[at..]))
+}
+
+fn is_option(word: &str) -> bool {
+    word.starts_with('-') && has_clue(word) && OPTION.is_match(word)
 }
 
 fn may_hide(value: &str) -> bool {
@@ -130,6 +151,9 @@ fn may_hide(value: &str) -> bool {
 }
 
 fn redact_text(text: &str) -> String {
+    if !has_clue(text) {
+        return text.to_owned();
+    }
     IN_TEXT.iter().fold(text.to_owned(), |text, pattern| {
         let replace = |found: &Captures| match (found.get(0), found.get(1)) {
             (Some(all), Some(secret))
@@ -142,4 +166,29 @@ fn redact_text(text: &str) -> String {
         };
         pattern.replace_all(&text, replace).into_owned()
     })
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    const PIECES: &str = "pass|PASS|word|Secret|token|credential|auth|orization|cookie|sig|api|Key|_pwd|\
+        gh|p_|o_|u_|s_|r_|github_pat_|glpat-|npm_|hf_|pypi-|s|r|k-|k_live_|k_test_|xoxb-|AKIA|ASIA|\
+        AIza|eyJ|hooks.slack.com/services/|Bearer| |-|--|_|=|:|//|@|.|'|ABCDEFGH12345678|abcdefghijklmnopqrst";
+
+    proptest! {
+        #![proptest_config(crate::fuzz::config())]
+
+        #[test]
+        fn text_without_a_clue_matches_no_pattern(
+            pieces in prop::collection::vec(prop::sample::select(Vec::from_iter(PIECES.split('|'))), 1..5),
+            tail in prop::sample::select(&["", "ABCDEFGH12345678", "abcdefghij0123456789abcdefghij01234"][..]),
+        ) {
+            let text = pieces.concat() + tail;
+            let matches = OPTION.is_match(&text) || IN_TEXT.iter().any(|it| it.is_match(&text));
+            prop_assert!(has_clue(&text) || !matches, "{text}");
+        }
+    }
 }

@@ -1,5 +1,6 @@
 //! Takes requests to the controller, and its events to those who follow them.
 
+use std::io::Read;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -10,6 +11,7 @@ use tokio::net::UnixListener;
 use tokio::sync::mpsc;
 
 use super::connection::{Connection, Fairness, encode};
+use crate::activity::summaries;
 use crate::approvals::Person;
 use crate::controller::{Caller, Handle};
 use crate::events::{Snapshot, Subscription};
@@ -146,7 +148,18 @@ impl Server {
             }
             Request::Resume { serial } => return self.follow_run(connection, caller, serial).await,
             Request::Events { filter, follow } => {
-                return self.list_events(connection, caller, filter, follow).await;
+                let log = controller.follow_log(uid, filter.clone());
+                return self.list(connection, uid, log, filter, follow).await;
+            }
+            Request::Activity { filter, follow } => {
+                let log = controller.follow_activity(uid, filter.clone());
+                return self.list(connection, uid, log, filter, follow).await;
+            }
+            Request::Journal { run } => return self.send_journal(connection, uid, run).await,
+            Request::Summarize(summary) => {
+                return self
+                    .send_long(connection, uid, move || summaries::save(uid, &summary))
+                    .await;
             }
             Request::Status => {
                 return self.send_long(connection, uid, move || Ok(controller.status(uid))).await;
@@ -245,19 +258,44 @@ impl Server {
         connection.send(&end).await
     }
 
-    async fn list_events(
+    async fn send_journal(
         &self,
         connection: &mut Connection,
-        caller: &Caller,
+        uid: u32,
+        run: String,
+    ) -> anyhow::Result<()> {
+        let _turn = self.replays.take(uid).await;
+        let (head, file) = self.controller.journal(uid, run).await?;
+        let mut rest = file.take(head.bytes);
+        connection.send(&done(head)?).await?;
+        loop {
+            let read = move || {
+                let mut piece = Vec::new();
+                rest.by_ref().take(1 << 20).read_to_end(&mut piece).map(|_| (piece, rest))
+            };
+            let piece;
+            (piece, rest) = self.controller.shared.readers.on_thread(uid, read).await??;
+            connection.send_line(&piece).await?;
+            if piece.is_empty() || rest.limit() == 0 {
+                return Ok(());
+            }
+        }
+    }
+
+    async fn list(
+        &self,
+        connection: &mut Connection,
+        uid: u32,
+        log: impl Future<Output = anyhow::Result<(Snapshot, Subscription)>>,
         filter: Filter,
         follow: bool,
     ) -> anyhow::Result<()> {
-        let turn = tokio::time::timeout(REPLAY_WAIT, self.replays.take(caller.uid)).await.ok();
+        let turn = tokio::time::timeout(REPLAY_WAIT, self.replays.take(uid)).await.ok();
         let turn = turn.with_context(|| {
             format!("{REPLAYS} other commands of this user are still reading the log")
         })?;
-        let (log, mut events) = self.controller.follow_log(caller.uid, filter.clone()).await?;
-        let mut past = replay(log, caller.uid, filter, turn);
+        let (log, mut events) = log.await?;
+        let mut past = replay(log, uid, filter, turn);
         while let Some(reply) = past.recv().await {
             connection.send(&reply).await?;
         }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
 use guard_policy::Addition;
+use guard_protocol::journal::is_run_id;
 use guard_protocol::requests::{Briefing, Listening, NewAgent, check_id};
 use guard_sys::cgroup::Cgroup;
 use guard_sys::mounts::{is_arranged_by_root, namespace_of};
@@ -44,7 +45,8 @@ impl Handle {
         let uid = new.user.unwrap_or(caller.uid);
         ensure!(caller.uid == 0 || uid == caller.uid, "only root may pass --user");
         let user = self.look_up(uid, "the user database", move || User::with_uid(uid)).await?;
-        let NewAgent { id, context, program, events, recipe, protected, .. } = new;
+        let NewAgent { id, context, program, events, recipe, protected, sealed, run, .. } = new;
+        ensure!(run.as_deref().is_none_or(is_run_id), "the run's id is malformed");
         let policies = self.lock().policies.clone();
         let (mut layer, mut notices) =
             self.layer(&policies, new.policy, new.additions, &user, &context).await?;
@@ -72,7 +74,7 @@ impl Handle {
         let program = if trusted { program } else { std::env::current_exe().ok() };
         let (attached, namespaces, frozen) = (false, Vec::new(), None);
         let has_listener = new.listening.execs;
-        let launch = Some(Launch { uid: caller.uid, recipe, protected, has_listener });
+        let launch = Some(Launch { uid: caller.uid, recipe, protected, sealed, run, has_listener });
         let record = AgentRecord {
             user,
             context,

@@ -88,6 +88,7 @@ impl Controller {
         let agent = self.scopes.agent_of(serial);
         let (owner, held) = (agent.owner(), Held { pid, program, gid: agent.record.user.gid });
         let hints = self.hints(serial, Op::Command, command_of(report).as_ref());
+        let record = self.record_of_held(report, view);
         let (approvals, handle) = (self.shared.approvals.clone(), self.handle());
         tokio::spawn(async move {
             let mut told = false;
@@ -105,21 +106,24 @@ impl Controller {
             if let Some(agent) = controller.scopes.state_mut(serial) {
                 agent.settled += u64::from(!told);
             }
-            if let Some(answer) = answer {
-                controller.release(&process, answer, (serial, op, event));
+            if answer
+                .is_some_and(|answer| controller.release(&process, answer, (serial, op, event)))
+            {
+                record.into_iter().for_each(|record| controller.record(record));
             }
         });
     }
 
+    /// Returns whether the process goes on.
     fn release(
         &mut self,
         process: &Process,
         answer: anyhow::Result<()>,
         (serial, op, asked): (u32, Op, Event),
-    ) {
+    ) -> bool {
         if answer.is_ok() && process.is_alive() && self.kernel.held.remove(&process.pid()).is_ok() {
             let _ = process.signal(Signal::CONT);
-            return;
+            return true;
         }
         self.count(serial, op, Verdict::Deny);
         let (time, verdict) = (timestamp(SystemTime::now()), Verdict::Deny.name().to_owned());
@@ -129,6 +133,7 @@ impl Controller {
         self.publish(serial, Event { time, verdict, reason, ..asked });
         self.events.flush();
         let _ = process.signal(Signal::KILL);
+        false
     }
 
     pub(super) fn note_grant_used(&self, agent: u32, report: &Decoded) {

@@ -23,7 +23,7 @@ use crate::tables::Purpose;
 use crate::{coverage, kernel};
 
 /// How long the series of an ended agent stay, so that a scrape or two see their last values.
-const SERIES_LIFE: Duration = Duration::from_secs(120);
+pub(super) const SERIES_LIFE: Duration = Duration::from_secs(120);
 /// How often the controller looks at what sends no notice of a change.
 const TICK: Duration = Duration::from_secs(5);
 const SCAN_TIME: Duration = Duration::from_secs(5);
@@ -151,13 +151,16 @@ impl Controller {
             add(denials.entry(labels.clone()).or_insert([0; _]), counts);
         }
         let services = self.shared.supervisor.report().into_iter();
+        let (recorded, record_errors) = self.record_figures();
         Figures {
             denials: denials.into_iter().map(|(labels, counts)| (labels, counts.into())).collect(),
             unguarded: Vec::new(),
             agents: self.scopes.agents().count(),
             frozen_agents: self.frozen().len(),
             events_lost: self.kernel.scopes.lost_reports(),
-            log_errors: self.events.log_errors(),
+            recorded,
+            records_lost: self.kernel.record_tallies.lost(0),
+            log_errors: self.events.log_errors() + record_errors,
             reloads: self.health.reloads,
             failed_reloads: self.health.failed_reloads,
             tables_compiled: self.shared.tables.compiled(),

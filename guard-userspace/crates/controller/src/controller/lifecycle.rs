@@ -138,6 +138,7 @@ impl Controller {
                 ..maps::Scope::default()
             };
             entry.lineage.iter_mut().zip(&lineage).for_each(|(to, &serial)| *to = serial);
+            self.kernel.record_tallies.reset(record.slot);
             self.kernel.scopes.insert(record.slot, entry, inhabited)?;
         }
         self.scopes
@@ -145,7 +146,7 @@ impl Controller {
         Ok(())
     }
 
-    /// Gives an installed scope its watch, its approvals and its resolver.
+    /// Gives an installed scope its watch, its approvals, its recorder and its resolver.
     pub(super) fn complete(&mut self, serial: u32) -> anyhow::Result<()> {
         let record = &self.scopes[serial].record;
         if let Some(agent) = record.agent() {
@@ -162,6 +163,7 @@ impl Controller {
             self.update_view(serial);
             self.sync_grants(serial)?;
         }
+        self.start_recording(serial)?;
         self.sync_names(serial)
     }
 
@@ -173,6 +175,7 @@ impl Controller {
             self.retire(agent);
         }
         for serial in self.scopes.family(serial).into_iter().rev() {
+            self.end_recording(serial);
             self.forget_names(serial);
             let Some(Scope { record, .. }) = &self.scopes.remove(serial) else { continue };
             self.kernel.scopes.remove(record.slot);

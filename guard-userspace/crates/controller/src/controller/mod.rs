@@ -3,6 +3,7 @@
 //! [`Controller`]'s methods run under one lock, and never wait. [`Handle`]'s wait for workers and
 //! threads without that lock, so they check afterwards that what they saw still holds.
 
+mod activity;
 mod agents;
 mod allow;
 mod asking;
@@ -92,6 +93,7 @@ pub struct Controller {
     mounts: Mounts,
     events: EventBus,
     reports: reports::Reports,
+    activity: activity::Activity,
     lifetimes: lifecycle::Lifetimes,
     names: Option<names::HostNames>,
     health: health::Health,
@@ -153,6 +155,7 @@ impl Handle {
                 mounts,
                 events,
                 reports: reports::Reports::default(),
+                activity: activity::Activity::default(),
                 lifetimes,
                 names: None,
                 health: health::Health::default(),

@@ -1,6 +1,8 @@
 //! Gives each scope with host name rules its resolver.
 
+use std::collections::HashMap;
 use std::io;
+use std::net::IpAddr;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -126,6 +128,10 @@ impl Controller {
         let bound = names.bind(id, stack, active.iter().filter_map(approval).collect());
         self.kernel.scopes.set_dns_port(slot, port);
         bound.context("admitting addresses by host name")
+    }
+
+    pub(super) fn hosts_of(&self, serial: u32) -> HashMap<IpAddr, String> {
+        self.names.as_ref().map(|it| it.names.hosts(serial)).unwrap_or_default()
     }
 
     /// The port to which the kernel sends a scope's DNS, or 0.

@@ -13,6 +13,7 @@ use guard_sys::users::User;
 use serde_json::{Value, json, to_value};
 
 use super::Handle;
+use crate::activity::summaries;
 use crate::approvals::{Owner, Person, Views, make_printable};
 use crate::events::Subscription;
 use crate::sync::{lock, on_thread};
@@ -127,7 +128,7 @@ impl Handle {
     ) -> anyhow::Result<Value> {
         let approvals = &self.shared.approvals;
         let (token, seen) = match &request {
-            PageRequest::Denials { token, .. } => (token, None),
+            PageRequest::Denials { token, .. } | PageRequest::Runs { token } => (token, None),
             PageRequest::Allow { token, seen, .. }
             | PageRequest::AllowPattern { token, seen, .. } => (token, Some(*seen)),
             _ => return approvals.answer_page(request, views).await,
@@ -135,6 +136,12 @@ impl Handle {
         let Some(person) = approvals.page_user(token, seen)? else { return Ok(Value::Null) };
         match request {
             PageRequest::Denials { query, .. } => self.denials(person.uid, query).await,
+            PageRequest::Runs { .. } => {
+                let read = move || to_value(summaries::newest(person.uid));
+                let mut runs = self.shared.readers.on_thread(person.uid, read).await??;
+                make_printable(&mut runs);
+                Ok(runs)
+            }
             PageRequest::Allow { id, .. } => self.allow_row(person, id).await,
             PageRequest::AllowPattern { id, .. } => {
                 Ok(to_value(self.allow_pattern(person, id, None, None).await?)?)

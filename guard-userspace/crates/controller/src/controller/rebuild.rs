@@ -111,7 +111,7 @@ impl Controller {
             (scope.record, scope.stack) = (record, stack);
             let _old = std::mem::replace(&mut scope.table, table);
             // The resolver comes first, or new host name rules would not hold for a moment.
-            result = result.and(self.sync_names(serial));
+            result = result.and(self.sync_names(serial)).and(self.start_recording(serial));
             self.kernel.scopes.bind(slot, binding);
         }
         let Some(state) = self.scopes.state_mut(agent) else { return Ok(()) };

@@ -133,6 +133,7 @@ impl Handle {
     pub async fn shut_down(&self) {
         self.lock().kernel.scopes.set_controller(0);
         let _ = timeout(PATIENCE, self.catch_up_for(0)).await;
+        let _ = timeout(PATIENCE, self.stop_recording()).await;
         let mut controller = self.lock();
         controller.abandon_reports();
         controller.kill_held();

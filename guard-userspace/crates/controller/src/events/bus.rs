@@ -92,8 +92,13 @@ type Recent = (Vec<u32>, Arc<Event>);
 
 impl EventBus {
     pub fn new(log: Log) -> Self {
+        Self { journal: Journal::connect(), ..Self::without_journal(log) }
+    }
+
+    /// For records, which would flood the system's journal.
+    pub fn without_journal(log: Log) -> Self {
         let (runs, followers, recent) = Default::default();
-        Self { log, journal: Journal::connect(), runs, followers, recent }
+        Self { log, journal: None, runs, followers, recent }
     }
 
     /// Sends on an event of the scope with this lineage, which is empty if the scope has ended.

@@ -7,6 +7,7 @@ mod load;
 pub mod marks;
 mod names;
 pub mod pins;
+mod records;
 mod reports;
 mod scopes;
 mod serials;
@@ -19,6 +20,7 @@ mod tables;
 
 use std::os::fd::AsRawFd;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Context;
@@ -32,6 +34,7 @@ use rustix::time::{ClockId, clock_gettime};
 
 pub use self::names::{AdmissionMap, Redirects};
 use self::pins::{Pins, open_map};
+pub use self::records::{RecordTallies, record_ring};
 pub use self::reports::Decoded;
 pub use self::scopes::ScopeMaps;
 pub use self::serials::Serials;
@@ -85,6 +88,7 @@ pub struct Kernel {
     pub scopes: ScopeMaps,
     pub serials: Serials,
     pub ring: RingBuf<MapData>,
+    pub record_tallies: Arc<RecordTallies>,
     /// By pid.
     pub held: HashMap<MapData, u32, Plain<Hold>>,
     pub grants: GrantMap,
@@ -155,6 +159,7 @@ impl Kernel {
             serials: Serials::open()?,
             scopes: ScopeMaps::open()?,
             ring: Map::RingBuf(open_map("REPORTS")?).try_into()?,
+            record_tallies: RecordTallies::open()?.into(),
             held: hash_map("HELD")?,
             grants: hash_map("GRANTS")?,
             reserved_ports: hash_map("RESERVED_PORTS")?,

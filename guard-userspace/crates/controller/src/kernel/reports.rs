@@ -16,7 +16,8 @@ pub struct Decoded<'a> {
     pub op: Op,
     pub verdict: Verdict,
     pub reason: Reason,
-    target: &'a [u8],
+    /// The names of the target, as the kernel sent them.
+    pub target: &'a [u8],
     exe: &'a [u8],
     pub text: &'a [u8],
     /// Everything but the time: equal for a repeat.
@@ -43,13 +44,20 @@ impl<'a> Decoded<'a> {
         Some(Self {
             head,
             op: *Op::ALL.get(usize::from(head.op))?,
-            verdict: *Verdict::REPORTED.get(usize::from(head.verdict))?,
+            verdict: (Verdict::REPORTED.into_iter().chain([Verdict::Allow]))
+                .nth(head.verdict.into())?,
             reason: *Reason::ALL.get(usize::from(head.reason))?,
             target: payload.get(..target_end)?,
             exe: payload.get(target_end..exe_end)?,
             text: payload.get(exe_end..end)?,
             identity: record.get(size_of::<u64>()..size_of::<Report>() + end)?,
         })
+    }
+
+    /// Takes the pid out of a record, so that its repeats by other processes are equal to it.
+    pub fn take_pid(record: &mut [u8]) -> Option<u32> {
+        let pid = record.get_mut(std::mem::offset_of!(Report, pid)..)?.first_chunk_mut()?;
+        Some(u32::from_ne_bytes(std::mem::take(pid)))
     }
 
     pub fn has(&self, flag: u16) -> bool {

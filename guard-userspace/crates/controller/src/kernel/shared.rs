@@ -17,6 +17,8 @@ pub struct Shared {
 
 // SAFETY: the memory is only ever used through atomics.
 unsafe impl Send for Shared {}
+// SAFETY: as above.
+unsafe impl Sync for Shared {}
 
 impl Shared {
     /// Maps an array of `T`. aya reuses a pinned map whatever its layout, so that is checked here.

@@ -1,8 +1,8 @@
 //! The scopes that have host name rules, and the controller's handle to them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
@@ -186,6 +186,11 @@ impl Names {
     /// Explains by a host name why a layer objected to a connection, if a name led to `peer`.
     pub fn blame(&self, serial: u32, peer: SocketAddr, layer: usize) -> Option<Blame> {
         self.state().admitted.blame(serial, peer, layer)
+    }
+
+    /// The name by which a scope found each address.
+    pub fn hosts(&self, serial: u32) -> HashMap<IpAddr, String> {
+        self.state().admitted.hosts(serial)
     }
 }
 

@@ -68,7 +68,7 @@ pub fn command_of(report: &Decoded) -> Option<Target> {
 }
 
 /// What was acted on, as rules match it and in words. A script gives two targets.
-fn targets(report: &Decoded, view: &View) -> (Vec<Target>, String) {
+pub fn targets(report: &Decoded, view: &View) -> (Vec<Target>, String) {
     if report.op == Op::Command
         && let Some(commands) = commands(report)
         && let Target::Command { names, args, .. } = &commands[0]
@@ -156,13 +156,8 @@ pub fn describe(
     view: &View,
 ) -> (Event, Option<Target>) {
     let head = report.head;
-    let (targets, mut target) = targets(report, view);
-    if report.has(flag::TRUNCATED) {
-        target.push('…');
-    }
-
-    let on = view.filesystem(head.target_filesystem);
-    let process = if report.has(flag::OWN) { Process::Agent } else { Process::Child };
+    let (targets, target) = targets(report, view);
+    let (on, process) = (view.filesystem(head.target_filesystem), process_of(report));
     let caused = |&(bit, _): &(usize, &Resolved)| head.layers >> bit & 1 != 0;
     let causes = || stack.policies().filter(caused).map(|(_, policy)| policy);
     let objection = |policy: &Resolved| {
@@ -179,17 +174,28 @@ pub fn describe(
         Reason::Policy => None,
         reason => Some(reason.text()),
     };
-    let exe = report.exe();
-    let event = Event {
+    let blank =
+        event(scopes, head.scope, report.op, report.verdict, policy.or_else(|| causes().next()));
+    let event =
+        Event { rule, reason: reason.map(str::to_owned), ..filled(blank, report, view, target) };
+    (event, targets.into_iter().next().filter(|_| !report.has(flag::TRUNCATED)))
+}
+
+fn process_of(report: &Decoded) -> Process {
+    if report.has(flag::OWN) { Process::Agent } else { Process::Child }
+}
+
+/// An event of the report's scope, with what the report itself says.
+pub fn filled(blank: Event, report: &Decoded, view: &View, target: String) -> Event {
+    let (head, exe) = (report.head, report.exe());
+    Event {
         time: time_of(head.time),
-        target,
+        op: report.op.name().to_owned(),
+        target: target + if report.has(flag::TRUNCATED) { "…" } else { "" },
         pid: head.pid,
         uid: head.uid,
         exe: shown(&view.names(view.key_of(exe.0), &exe.1), &exe),
-        rule,
-        reason: reason.map(str::to_owned),
-        process: Some(process.name().to_owned()),
-        ..event(scopes, head.scope, report.op, report.verdict, policy.or_else(|| causes().next()))
-    };
-    (event, targets.into_iter().next().filter(|_| !report.has(flag::TRUNCATED)))
+        process: Some(process_of(report).name().to_owned()),
+        ..blank
+    }
 }

@@ -32,6 +32,10 @@ impl Folds {
         self.0.contains_key(&agent)
     }
 
+    pub fn agents(&self) -> Vec<u32> {
+        self.0.keys().copied().collect()
+    }
+
     /// Counts the report if it is a repeat, and says whether it was.
     pub fn count(&mut self, agent: u32, report: &Decoded) -> bool {
         let fold = self.0.get_mut(&agent).and_then(|folds| folds.open.get_mut(report.identity));

@@ -6,7 +6,6 @@ use std::ops::Bound::{Excluded, Unbounded};
 
 use guard_common::limits::{CROWDED_RING_QUOTA, RING_BYTES};
 
-/// While a user's reports take more than this, each of their agents may have only a few waiting.
 const USER_BYTES: usize = RING_BYTES as usize / 2;
 
 struct User<T> {
@@ -19,6 +18,8 @@ struct User<T> {
 pub struct Queue<T> {
     users: BTreeMap<u32, User<T>>,
     last_user: u32,
+    /// While a user's items take more than this, each of their agents may have only a few waiting.
+    user_bytes: usize,
 }
 
 /// Moves `last` on to the next key, going round.
@@ -29,18 +30,29 @@ fn next<'a, V>(map: &'a mut BTreeMap<u32, V>, last: &mut u32) -> Option<&'a mut 
 
 impl<T> Default for Queue<T> {
     fn default() -> Self {
-        Self { users: BTreeMap::new(), last_user: 0 }
+        Self::with_room(USER_BYTES)
     }
 }
 
 impl<T> Queue<T> {
+    pub fn with_room(user_bytes: usize) -> Self {
+        Self { users: BTreeMap::new(), last_user: 0, user_bytes }
+    }
+
+    /// Each user and agent that has something waiting.
+    pub fn waiters(&self) -> impl Iterator<Item = (u32, u32)> {
+        self.users
+            .iter()
+            .flat_map(|(&uid, user)| user.agents.keys().map(move |&agent| (uid, agent)))
+    }
+
     pub fn waiting(&self, uid: u32, agent: u32) -> impl ExactSizeIterator<Item = &T> {
         let items = self.users.get(&uid).and_then(|user| user.agents.get(&agent));
         items.map(VecDeque::iter).unwrap_or_default().map(|(_, item)| item)
     }
 
     pub fn has_room(&self, uid: u32, agent: u32) -> bool {
-        self.users.get(&uid).is_none_or(|user| user.bytes < USER_BYTES)
+        self.users.get(&uid).is_none_or(|user| user.bytes < self.user_bytes)
             || self.waiting(uid, agent).len() < CROWDED_RING_QUOTA as usize
     }
 

@@ -61,6 +61,12 @@ pub struct Launch {
     pub recipe: Recipe,
     /// Where its user's own policy and records of trust really lie.
     pub protected: Vec<PathBuf>,
+    /// Where its user's checkpoints really lie.
+    #[serde(default)]
+    pub sealed: Vec<PathBuf>,
+    /// The id of its run, if that has a checkpoint.
+    #[serde(default)]
+    pub run: Option<String>,
     pub has_listener: bool,
 }
 
@@ -92,6 +98,10 @@ impl AgentRecord {
     pub fn launcher(&self) -> u32 {
         let likely = if self.attached { 0 } else { self.user.uid };
         self.launch.as_ref().map_or(likely, |launch| launch.uid)
+    }
+
+    pub fn run(&self) -> Option<&str> {
+        self.launch.as_ref()?.run.as_deref()
     }
 
     pub fn owner(&self, id: &str) -> Owner {

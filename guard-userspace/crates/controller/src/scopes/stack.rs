@@ -1,5 +1,6 @@
 //! From a scope's record to the layers that judge it.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -35,7 +36,9 @@ fn resolver_sockets() -> Vec<PathBuf> {
 pub fn floor(config: &Config, config_file: Option<&Path>) -> Floor {
     use paths::{CONFIG, CONFIG_DIR, LOG_DIR, PINS, RUN_DIR, STATE_DIR};
     let own = [CONFIG_DIR, CONFIG, RUN_DIR, STATE_DIR, LOG_DIR, PINS];
-    let configured = own_files(&config.log).chain([config.policy_dir.clone()]);
+    let logs = own_files(&config.log).chain(own_files(&config.activity));
+    let logs = logs.filter(|file| !real(file).starts_with(LOG_DIR));
+    let configured = logs.chain([config.policy_dir.clone()]);
     // glibc asks these about users and groups, and falls back to the files.
     let user_databases = ["DynamicUser", "Multiplexer", "Home", "Machine"]
         .map(|name| format!("/run/systemd/userdb/io.systemd.{name}"));
@@ -95,6 +98,12 @@ pub fn stack(role: &Role, layer: Option<&Layer>, below: Below) -> anyhow::Result
                 Vec::from_iter(homes.iter().chain(protected).chain(&agent.events).cloned());
             own.dedup();
             stack.floor.unwritable.extend(own);
+            let stores = [&agent.user.home, &agent.context.home].map(|it| it.join(personal::STATE));
+            let sealed = agent.launch.iter().flat_map(|launch| &launch.sealed);
+            stack
+                .floor
+                .unreadable
+                .extend(BTreeSet::from_iter(stores.iter().chain(sealed).cloned()));
             stack.floor.runnable.extend(agent.program.clone());
         }
         Role::Subagent { kind, .. } => {
@@ -112,6 +121,12 @@ pub fn stack(role: &Role, layer: Option<&Layer>, below: Below) -> anyhow::Result
                 (!marks.lifts.is_empty()).then(|| policy.lifted(&marks.lifts))
             }
             Below::Parent(parent) => policy.answered_like(&parent.layers[0]),
+        };
+        let lifted = match role {
+            Role::Agent(agent) if agent.run().is_some() => {
+                Some(lifted.as_ref().unwrap_or(policy).recording_changes(&agent.context))
+            }
+            _ => lifted,
         };
         push_layer(&mut stack, lifted.map_or_else(|| policy.clone(), Arc::new), *audit)?;
     }

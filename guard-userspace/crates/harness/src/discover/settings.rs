@@ -98,6 +98,11 @@ impl<'a> Reader<'a> {
     /// Finds the links in a directory of settings. It doesn't look through one for more.
     fn links(&mut self, top: &Path) -> Option<()> {
         looking_at(top);
+        // A link in its place would open what it leads to, for a run in another project.
+        let Context { home, workspace, .. } = self.context;
+        if workspace.as_ref().is_some_and(|it| top.starts_with(it) && !home.starts_with(it)) {
+            self.protect(top, "settings that a variable names");
+        }
         top.symlink_metadata().ok()?;
         // In a repository of dotfiles, an agent could otherwise add a link for a later run.
         if top.canonicalize().ok()? != top

@@ -35,7 +35,7 @@ pub fn lower(stack: &Stack, filesystems: &[Filesystem]) -> Result<(Trie, Vec<Mea
     // Lists without exceptions need not be told apart, which saves states.
     let mut shared = FxHashMap::default();
     for (layer, policy) in stack.policies() {
-        for list in policy.lists.iter().chain(&policy.aside) {
+        for list in policy.lists.iter().chain(&policy.aside).chain(&policy.recorded) {
             let (tier, key) = (list.tier, list.key);
             let meaning = match (list.lifts, list.role) {
                 (Some(over), _) => Meaning::Lift { layer, over, key },
@@ -43,6 +43,7 @@ pub fn lower(stack: &Stack, filesystems: &[Filesystem]) -> Result<(Trie, Vec<Mea
                 (None, Role::Private) => Meaning::Private { layer, tier, key },
                 (None, Role::Program) => Meaning::Program { layer },
                 (None, Role::Quiet) => Meaning::Quiet { layer, key },
+                (None, Role::Record) => Meaning::Record { layer, key },
             };
             let label = match list.exceptions.is_empty() {
                 true => *shared.entry(meaning).or_insert_with(|| lowering.label(meaning)),
@@ -51,6 +52,11 @@ pub fn lower(stack: &Stack, filesystems: &[Filesystem]) -> Result<(Trie, Vec<Mea
             let allows = list.tier == Tier::Allow;
             for matcher in list.matchers() {
                 lowering.matcher(matcher, label, allows, !allows)?;
+                // The kernel knows no names. It records the ports, and the controller picks.
+                if let (Role::Record, Matcher::Host(hosts)) = (list.role, matcher) {
+                    let (first, last) = (0.into(), u128::MAX.into());
+                    lowering.addresses(&Addresses { first, last, ports: hosts.ports }, label);
+                }
             }
             for matcher in list.exceptions.iter().flat_map(|rule| &rule.any) {
                 lowering.matcher(matcher, label + 1, false, allows)?;

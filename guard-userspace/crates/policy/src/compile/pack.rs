@@ -86,6 +86,7 @@ fn own_cells(dfa: &Dfa, state: u32, usual: u32) -> impl Iterator<Item = (usize, 
 fn flags(dfa: &Dfa, state: u32, record: &Record) -> u32 {
     let clear = Right::ALL.into_iter().filter(|&right| {
         [record.rulings, record.own].iter().all(|it| it[right as usize].objectors() == 0)
+            && (right == Right::Map || record.flags & record::recorded(right as u8) == 0)
     });
     let mut flags = clear.fold(0, |flags, right| flags | State::clear_flag(right));
     let leaving = || dfa.ranges(state).filter(|&(.., target)| target != state);

@@ -51,6 +51,10 @@ pub enum Meaning {
         layer: usize,
         key: Key,
     },
+    Record {
+        layer: usize,
+        key: Key,
+    },
     Floor(Mark),
     Grant(u32),
 }
@@ -92,6 +96,7 @@ pub struct Facts {
     private: Grid,
     /// By [`Key`].
     quiet: [Layers; Key::ALL.len()],
+    recorded: [Layers; Key::ALL.len()],
     programs: Layers,
     marks: u8,
     grant: u32,
@@ -115,6 +120,7 @@ impl Facts {
             }
             Meaning::Program { layer } => self.programs |= 1 << layer,
             Meaning::Quiet { layer, key } => self.quiet[key as usize] |= 1 << layer,
+            Meaning::Record { layer, key } => self.recorded[key as usize] |= 1 << layer,
             Meaning::Floor(mark) => self.marks |= 1 << mark as u8,
             Meaning::Grant(number) => self.grant = self.grant.max(number),
         }
@@ -125,6 +131,7 @@ impl Facts {
         add(self.lifts.as_flattened_mut(), other.lifts.as_flattened());
         add(self.private.as_flattened_mut(), other.private.as_flattened());
         add(&mut self.quiet, &other.quiet);
+        add(&mut self.recorded, &other.recorded);
         self.programs |= other.programs;
         Self { marks: self.marks | other.marks, grant: self.grant.max(other.grant), ..self }
     }
@@ -223,6 +230,9 @@ impl Judge {
             if deny != 0 && ask == 0 && deny & !quiet == 0 {
                 flags |= record::quiet_for_agent(op as u8);
             }
+            if facts.recorded[op as usize] != 0 {
+                flags |= record::recorded(op as u8);
+            }
             let child = rulings[right as usize];
             if op == Op::Write && deny == 0 && child.deny != 0 && child.deny & !quiet == 0 {
                 flags |= record::QUIET_IF_NEW;
@@ -241,7 +251,8 @@ impl Judge {
                 let lifted = facts.lifted(Tier::Deny, &[Key::Command]);
                 let (ask, deny) = (ask & !lifted, deny & !lifted);
                 let settles = (settles | lifted) & !(ask | deny);
-                rulings[Right::Exec as usize] = Ruling { deny, ask: ask & !deny, soft: 0, settles };
+                let soft = facts.recorded[Key::Command as usize];
+                rulings[Right::Exec as usize] = Ruling { deny, ask: ask & !deny, soft, settles };
             }
             Kind::Unknown | Kind::File | Kind::SealedFile => {
                 rulings = Right::ALL.map(|right| self.file_ruling(kind, right, facts));

@@ -12,7 +12,7 @@ use crate::{Context, Key, Parsed};
 
 #[derive(Debug, Default, Serialize)]
 pub struct Comparison {
-    /// What went ahead in audit mode, or could be approved, and would now be stopped.
+    /// What was recorded, went ahead in audit mode or could be approved, and would now be stopped.
     pub newly_blocked: Vec<Change>,
     /// What was objected to, and would now go ahead or could be approved.
     pub newly_allowed: Vec<Change>,

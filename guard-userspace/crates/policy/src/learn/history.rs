@@ -110,7 +110,8 @@ impl History {
     }
 
     fn add_event(&mut self, event: Event) -> Result<(), String> {
-        let verdict = Verdict::REPORTED.into_iter().find(|verdict| verdict.name() == event.verdict);
+        let mut verdicts = Verdict::REPORTED.into_iter().chain([Verdict::Allow]);
+        let verdict = verdicts.find(|verdict| verdict.name() == event.verdict);
         let verdict = verdict.ok_or_else(|| format!("unknown verdict {:?}", event.verdict))?;
         let Event { op, target, rule, reason, home, workspace, count, process, .. } = event;
         let is_child = process.as_deref() == Some(Process::Child.name());

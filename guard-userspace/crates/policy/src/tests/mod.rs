@@ -11,6 +11,7 @@ mod lifts;
 mod personal;
 mod presets;
 mod private;
+mod recording;
 mod scale;
 mod spelling;
 

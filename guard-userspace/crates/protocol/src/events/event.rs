@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use guard_policy::RuleRef;
 use guard_policy::text::printable;
 
-/// One denial, or a run of equal ones. See docs/events.md.
+/// One denial or recorded action, or a run of equal ones. See docs/events.md.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Event {
     pub version: u32,
@@ -16,7 +16,7 @@ pub struct Event {
     pub agent: String,
     /// `None` for the agent itself; a `/` path when nested.
     pub subagent: Option<String>,
-    /// `deny`, `would_deny` or `ask`.
+    /// `deny`, `would_deny` or `ask`; for a record, `allow`.
     pub verdict: String,
     /// A policy key, or `floor`.
     pub op: String,
@@ -53,6 +53,9 @@ pub struct Event {
     /// `agent` or `child`, for an event that a process caused.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub process: Option<String>,
+    /// For a record, the id of the run, if that has a checkpoint.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub run: Option<String>,
 }
 
 impl Event {
@@ -124,7 +127,9 @@ impl Event {
     pub fn headline(&self) -> String {
         let Self { verdict, op, target, count, .. } = self;
         let times = if *count > 1 { format!(" x{count}") } else { String::new() };
-        printable(&format!("{verdict} {op} {target} [{}] ({}){times}", self.actor(), self.cause()))
+        let is_record = verdict == Verdict::Allow.name();
+        let cause = if is_record { String::new() } else { format!(" ({})", self.cause()) };
+        printable(&format!("{verdict} {op} {target} [{}]{cause}{times}", self.actor()))
     }
 
     /// The headline and what to do, as one line that is safe to show on a terminal.

@@ -35,12 +35,13 @@ const HEADERS: [(HeaderName, &str); 4] = [
     (header::CACHE_CONTROL, "no-store"),
 ];
 
-const SCRIPTS: [(&str, &str); 6] = [
+const SCRIPTS: [(&str, &str); 7] = [
     ("/page.js", include_str!("assets/page.js")),
     ("/agents.js", include_str!("assets/agents.js")),
     ("/daemon.js", include_str!("assets/daemon.js")),
     ("/denials.js", include_str!("assets/denials.js")),
     ("/requests.js", include_str!("assets/requests.js")),
+    ("/runs.js", include_str!("assets/runs.js")),
     ("/view.js", include_str!("assets/view.js")),
 ];
 
@@ -59,6 +60,7 @@ pub async fn run(controller: Channel, listener: TcpListener) -> anyhow::Result<(
         .route("/page.css", file("css", include_str!("assets/page.css")))
         .route("/api/session", post(session))
         .route("/api/state", get(state))
+        .route("/api/runs", get(runs))
         .route("/api/answer", post(answer))
         .route("/api/pattern", post(allow_pattern))
         .route("/api/allow", post(allow))
@@ -129,6 +131,14 @@ async fn state(
     headers: HeaderMap,
 ) -> Result<Json<Value>, Refusal> {
     let request = PageRequest::State { token: bearer(&headers) };
+    ask(&controller, request, StatusCode::SERVICE_UNAVAILABLE).await.map(Json)
+}
+
+async fn runs(
+    State(controller): State<Channel>,
+    headers: HeaderMap,
+) -> Result<Json<Value>, Refusal> {
+    let request = PageRequest::Runs { token: bearer(&headers) };
     ask(&controller, request, StatusCode::SERVICE_UNAVAILABLE).await.map(Json)
 }
 

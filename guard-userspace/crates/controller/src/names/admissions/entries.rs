@@ -167,6 +167,12 @@ impl Entries {
         self.rules.blame(&Vec::from_iter(claimed.map(|entry| &*entry.claim.name)), peer, layer)
     }
 
+    /// The name that led to each address. Of several, the one that was looked up last.
+    pub fn hosts(&self) -> HashMap<IpAddr, String> {
+        let claims = self.listed.iter().chain(&self.answered).map(|entry| &entry.claim);
+        claims.filter(|it| !it.alias).map(|it| (it.address, it.name.to_string())).collect()
+    }
+
     fn claimed(&self, address: IpAddr) -> impl DoubleEndedIterator<Item = &Entry> {
         self.listed.iter().chain(&self.answered).filter(move |entry| entry.claim.address == address)
     }

@@ -5,7 +5,7 @@ mod entries;
 
 use std::collections::{BTreeMap, HashMap};
 use std::io;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 use guard_common::maps::{Admission, AdmissionKey};
@@ -122,6 +122,10 @@ impl Admitted {
     pub fn blame(&self, serial: u32, peer: SocketAddr, layer: usize) -> Option<Blame> {
         let address = peer.ip().to_canonical();
         self.scopes.get(&serial)?.blame((address, peer.port()).into(), layer)
+    }
+
+    pub fn hosts(&self, serial: u32) -> HashMap<IpAddr, String> {
+        self.scopes.get(&serial).map(Entries::hosts).unwrap_or_default()
     }
 
     /// Brings a scope's entries up to date. In a full map, the agent with the most makes way.

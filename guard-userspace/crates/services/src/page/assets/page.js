@@ -4,6 +4,7 @@ import { showAgents } from "./agents.js";
 import { Refusal, call, session } from "./daemon.js";
 import { refreshDenials } from "./denials.js";
 import { showRequests } from "./requests.js";
+import { refreshRuns } from "./runs.js";
 import { clock, counted, find, list, make, say, steadily } from "./view.js";
 
 /** @import {State} from "./daemon.js" */
@@ -88,11 +89,11 @@ function takeTicket() {
   history.replaceState(null, "", location.pathname);
 }
 
-/** @param {() => Promise<void>} step */
-async function forever(step) {
+/** @param {() => Promise<void>} step @param {number} [pause] */
+async function forever(step, pause = POLL_MS) {
   for (;;) {
     await step();
-    await new Promise((resolve) => setTimeout(resolve, POLL_MS));
+    await new Promise((resolve) => setTimeout(resolve, pause));
   }
 }
 
@@ -106,3 +107,4 @@ document.addEventListener("visibilitychange", () => {
 takeTicket();
 forever(() => (ticket ? signIn().then(refresh, notConnected) : refresh()));
 forever(async () => (find("main").inert || !heard ? undefined : refreshDenials()));
+forever(async () => (find("main").inert || !heard ? undefined : refreshRuns()), 3 * POLL_MS);
