@@ -53,7 +53,8 @@ pub mod fs_key {
 pub mod record {
     /// Two directories have the same class if the enforcing layers treat everything in them alike.
     pub const MOVE_CLASS: u32 = 6;
-    /// The number of the approved target that this is, or 0.
+    /// In the low half, the number of the approved target that this is, or 0. In the high half, a
+    /// directory's [plain initials](super::Shortcut).
     pub const GRANT: u32 = 7;
     /// A set of the flags below.
     pub const FLAGS: u32 = 8;
@@ -113,6 +114,26 @@ impl State {
     }
 }
 
+/// The state that most names in a directory have, and the first bytes that are enough to tell.
+///
+/// The high half has bit `n` if each name whose first byte is `n` modulo 32 has the state in the
+/// low half. With none set, as in the tables of earlier releases, it says nothing.
+#[derive(Clone, Copy)]
+#[repr(transparent)]
+pub struct Shortcut(pub u64);
+
+impl Shortcut {
+    pub const fn bit(initial: u8) -> u64 {
+        1 << (32 + (initial & 31))
+    }
+
+    /// The state of a file whose name starts with `initial`, if it is the usual one.
+    #[inline(always)]
+    pub const fn state(self, initial: u8) -> Option<State> {
+        if self.0 >> (32 | initial & 31) & 1 == 1 { Some(State(self.0 as u32)) } else { None }
+    }
+}
+
 /// A table in memory or in a map. `None` means a missing cell, which callers treat as a denial.
 pub trait Table {
     fn cell(&self, index: u32) -> Option<u64>;
@@ -133,6 +154,13 @@ pub trait Table {
     fn field(&self, state: State, field: u32) -> Option<u64> {
         let header = self.cell(state.base())?;
         self.cell(((header >> 32) as u32 & !HEADER) + field)
+    }
+
+    #[inline(always)]
+    fn shortcut(&self, directory: State) -> Option<Shortcut> {
+        let header = self.cell(directory.base())?;
+        let initials = self.cell(((header >> 32) as u32 & !HEADER) + record::GRANT)? >> 32;
+        Some(Shortcut(initials << 32 | u64::from(header as u32)))
     }
 
     fn feed(&self, state: State, bytes: &[u8]) -> Option<State> {

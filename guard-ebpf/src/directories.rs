@@ -15,7 +15,7 @@
 use aya_ebpf::btf_maps::Array;
 use aya_ebpf::macros::btf_map;
 use guard_common::maps::Binding;
-use guard_common::table::State;
+use guard_common::table::{Shortcut, State};
 
 use crate::kernel::{Inode, fence, low_half};
 use crate::maps::{Word, word};
@@ -44,6 +44,7 @@ struct Entry {
     validity: u64,
     /// The table's stamp, and the state in the low half.
     answer: u64,
+    shortcut: u64,
 }
 
 /// What the cache knows of a directory.
@@ -52,6 +53,7 @@ pub struct Cached {
     pub state: State,
     /// Names between it and the root.
     pub depth: u16,
+    pub shortcut: Shortcut,
 }
 
 #[inline(always)]
@@ -88,9 +90,13 @@ pub fn get(binding: Binding, directory: Inode) -> Option<Cached> {
     if answer >> 32 != binding.stamp().into() || validity >> DEPTH_BITS != generation(directory)? {
         return None;
     }
+    let shortcut = Shortcut(word!(entry, shortcut).get());
     fence();
-    (word!(entry, version).get() == version)
-        .then_some(Cached { state: State(answer as u32), depth: validity as u16 })
+    (word!(entry, version).get() == version).then_some(Cached {
+        state: State(answer as u32),
+        depth: validity as u16,
+        shortcut,
+    })
 }
 
 /// `generation` is from before the walk that found `cached` looked at any lock.
@@ -106,6 +112,7 @@ pub fn put(binding: Binding, directory: Inode, generation: u64, cached: Cached) 
     word!(entry, inode).set(directory.0);
     word!(entry, validity).set(generation << DEPTH_BITS | u64::from(cached.depth));
     word!(entry, answer).set(u64::from(binding.stamp()) << 32 | u64::from(cached.state.0));
+    word!(entry, shortcut).set(cached.shortcut.0);
     fence();
     word!(entry, version).set(version + 2);
     Some(())

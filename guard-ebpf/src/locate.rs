@@ -3,7 +3,7 @@
 use guard_common::maps::Binding;
 use guard_common::table::{State, Table};
 
-use crate::directories;
+use crate::directories::{self, Cached};
 use crate::kernel::{Dentry, fence};
 use crate::maps::BoundTable;
 use crate::path_state::PathState;
@@ -15,16 +15,17 @@ fn one_step(binding: Binding, file: Dentry, directory: bool) -> Option<State> {
     let sequence = file.load_sequence();
     fence();
     let parent = file.load_parent().filter(|&parent| parent != file)?;
-    let mut state = directories::get(binding, parent.load_inode()?)?.state;
+    let Cached { mut state, shortcut, .. } = directories::get(binding, parent.load_inode()?)?;
     if !state.has(State::FINAL) {
-        let table = BoundTable::of(binding)?;
-        state = table.step(state, file.load_initial()?)?;
-        if !state.has(State::NAME_SETTLED) {
-            return None;
-        }
-        if directory {
-            state = table.step(state, b'/')?;
-        }
+        let initial = file.load_initial()?;
+        state = match shortcut.state(initial) {
+            Some(usual) if !directory => usual,
+            _ => {
+                let table = BoundTable::of(binding)?;
+                let named = table.step(state, initial).filter(|it| it.has(State::NAME_SETTLED))?;
+                if directory { table.step(named, b'/')? } else { named }
+            }
+        };
     }
     // If the file kept its name and its parent throughout, it also kept that parent's inode alive,
     // and this is its state at the moment when the cache was read.

@@ -112,7 +112,7 @@ impl Walk {
             // A directory on the path may be about to move: see `directories`.
             self.parent = Inode::NONE;
         }
-        if let Some(Cached { state, depth }) = directories::get(self.binding, inode) {
+        if let Some(Cached { state, depth, .. }) = directories::get(self.binding, inode) {
             (self.state, self.depth) = (state, depth);
             return self.turn();
         }
@@ -243,8 +243,11 @@ global! {
         if walk.reason == Reason::Unsettled as u32 {
             return PathState::lost(Reason::Unsettled).0;
         }
-        if walk.reason == Reason::Policy as u32 && walk.parent != Inode::NONE {
-            let cached = Cached { state: walk.parent_state, depth: walk.depth - 1 };
+        if walk.reason == Reason::Policy as u32
+            && walk.parent != Inode::NONE
+            && let Some(shortcut) = table.shortcut(walk.parent_state)
+        {
+            let cached = Cached { state: walk.parent_state, depth: walk.depth - 1, shortcut };
             directories::put(walk.binding, walk.parent, walk.generation, cached);
         }
         u64::from(walk.reason) << 32 | u64::from(walk.state.0)

@@ -7,7 +7,7 @@ use guard_common::verdict::{Op, Right};
 use super::{guarded, hook};
 use crate::kernel::{
     Dentry, FMODE_READ, FMODE_WRITE, File, S_IFBLK, S_IFCHR, S_IFDIR, S_IFMT, S_IFREG, global,
-    offset, read,
+    offset, read, specialised,
 };
 use crate::locate::locate;
 use crate::moves::Move;
@@ -128,7 +128,7 @@ hook! {
         const FOR_EXEC: u32 = 0x20;
         const O_TRUNC: u32 = 0o1000;
         const FMODE_CREATED: u32 = 1 << 20;
-        guarded(|scope| {
+        guarded(|scope| specialised(#[inline(always)] || {
             let file = File(arguments.get(0));
             let (dentry, kind) = (file.load_dentry()?, file.load_kind()?);
             if kind == S_IFBLK {
@@ -148,7 +148,7 @@ hook! {
             } else {
                 outcome
             })
-        })
+        }))
     }
 }
 

@@ -53,6 +53,28 @@ pub fn constant(value: &'static u32) -> u64 {
     u64::from(unsafe { core::ptr::read_volatile(value) })
 }
 
+/// Whether the loader has set a switch. The compiler may take two readings for the same.
+#[inline(always)]
+#[expect(clippy::pointers_in_nomem_asm_block, reason = "no program sees the value change")]
+fn is_on(switch: &'static Global<u32>) -> bool {
+    let value: u64;
+    // SAFETY: the loader has set it before any program runs, and it is a plain `u32`.
+    unsafe {
+        core::arch::asm!(
+            "{} = *(u32 *)({} + 0)", lateout(reg) value, in(reg) switch, options(pure, nomem, nostack)
+        );
+    }
+    value != 0
+}
+
+/// Runs `work`, in a copy of its own where loads are direct and need no fence. That copy tests no
+/// switch again, and saves no registers for calls that it doesn't make.
+#[inline(always)]
+#[expect(clippy::if_same_then_else, reason = "the compiler knows the switches in the first")]
+pub fn specialised<T>(work: impl Fn() -> T) -> T {
+    if is_on(&TYPED_LOADS) && !is_on(&WEAK_ORDERING) { work() } else { work() }
+}
+
 /// Hides what the compiler knows about `value`, so that it keeps a check that the verifier needs.
 #[inline(always)]
 pub fn opaque(mut value: u64) -> u64 {
@@ -107,7 +129,7 @@ fn dereference<T: Copy>(address: u64) -> T {
 /// A bad address reads as 0.
 #[inline(always)]
 fn load<T: Copy + Default>(address: u64) -> T {
-    if TYPED_LOADS.load() == 0 { read(address).unwrap_or_default() } else { dereference(address) }
+    if is_on(&TYPED_LOADS) { dereference(address) } else { read(address).unwrap_or_default() }
 }
 
 /// Keeps the loads before it from passing those after it, and likewise the stores.
@@ -116,7 +138,7 @@ fn load<T: Copy + Default>(address: u64) -> T {
 /// fully ordered on every architecture, so this does one on a word of the stack.
 #[inline(always)]
 pub fn fence() {
-    if WEAK_ORDERING.load() != 0 {
+    if is_on(&WEAK_ORDERING) {
         let mut word = 0_u64;
         // SAFETY: it adds 0 to a local variable.
         unsafe {

@@ -236,13 +236,9 @@ impl Store {
         };
         batch.commit()?;
         self.write(&run)?;
-        let failures = Applier {
-            store: self,
-            plan,
-            draft: review.run.draft_name(),
-            modes: BTreeMap::new(),
-        }
-        .run();
+        let failures =
+            Applier { store: self, plan, draft: review.run.draft_name(), modes: BTreeMap::new() }
+                .run();
         let failures = failures
             .into_iter()
             .map(|(path, error)| (run.roots.shown(&path), format!("{error:#}")));

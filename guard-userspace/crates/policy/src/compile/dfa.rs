@@ -29,6 +29,10 @@ impl Dfa {
         self.ends.len()
     }
 
+    pub fn all_edges(&self) -> &[Edge] {
+        &self.edges
+    }
+
     pub fn edges(&self, state: u32) -> &[Edge] {
         let start = state.checked_sub(1).map_or(0, |previous| self.ends[previous as usize]);
         &self.edges[start as usize..self.ends[state as usize] as usize]
@@ -97,6 +101,15 @@ impl Budget {
         let states = states.min(MAX_STATES);
         Self { states, steps: (400 * states).min(1 << 27) }
     }
+
+    pub fn spend(&mut self, steps: usize) -> Result<(), TooLarge> {
+        self.steps = self.steps.checked_sub(steps).ok_or(TooLarge)?;
+        Ok(())
+    }
+
+    pub fn admit(&self, states: usize) -> Result<(), TooLarge> {
+        if states > self.states { Err(TooLarge) } else { Ok(()) }
+    }
 }
 
 /// A breadth-first search over states that are described by lists of numbers.
@@ -123,8 +136,13 @@ impl Search {
     }
 
     pub fn spend(&mut self, steps: usize) -> Result<(), TooLarge> {
-        self.budget.steps = self.budget.steps.checked_sub(steps).ok_or(TooLarge)?;
-        Ok(())
+        self.budget.spend(steps)
+    }
+
+    /// For a state that the caller knows to be new, and numbers only in this way.
+    pub fn push(&mut self, state: &[u32]) -> Result<u32, TooLarge> {
+        self.spend(8 + 5 * state.len())?;
+        self.budget.admit(self.states.len() + 1).map(|()| self.states.push(state))
     }
 
     pub fn number(&mut self, state: &[u32]) -> Result<u32, TooLarge> {
@@ -132,7 +150,7 @@ impl Search {
         let number = self.states.number(state);
         // The constant stands for an edge's memory, and the factor for a new state's.
         self.spend(8 + state.len() * if number as usize == known { 5 } else { 1 })?;
-        if self.states.len() > self.budget.states { Err(TooLarge) } else { Ok(number) }
+        self.budget.admit(self.states.len()).map(|()| number)
     }
 }
 

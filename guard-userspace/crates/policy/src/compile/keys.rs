@@ -81,6 +81,7 @@ impl Prefixes {
     fn add_edges(
         &self,
         search: &mut Search,
+        plain: &mut PlainStates,
         names: &Dfa,
         prefix: Option<&Prefix>,
         kind: Kind,
@@ -116,11 +117,27 @@ impl Prefixes {
             search.spend(next.len())?;
             next.sort_unstable();
             next.dedup();
-            next.splice(..0, [node, kind as u32]);
-            let target = search.number(&next)?;
+            let target = if let (OUTSIDE, Kind::File, &[name]) = (node, kind, &next[..]) {
+                plain.number(search, name)?
+            } else {
+                next.splice(..0, [node, kind as u32]);
+                search.number(&next)?
+            };
             search.dfa.push_edge(byte, target);
         }
         Ok(())
+    }
+}
+
+/// Nearly every state is that of a file with one name. Those need no hashing.
+struct PlainStates(Vec<Option<u32>>);
+
+impl PlainStates {
+    fn number(&mut self, search: &mut Search, name: u32) -> Result<u32, TooLarge> {
+        match &mut self.0[name as usize] {
+            Some(number) => Ok(*number),
+            new => Ok(*new.insert(search.push(&[OUTSIDE, Kind::File as u32, name])?)),
+        }
     }
 }
 
@@ -142,22 +159,23 @@ pub fn combine(
     let prefixes = Prefixes::new(filesystems, names);
     let budget = Budget::for_size(names.len() + prefixes.0.len());
     let mut search = Search::new(&[0, Kind::Unknown as u32], budget)?;
-    // Nearly every state is that of a file with one name. Those need no hashing.
-    let mut plain_states = vec![None; names.len()];
-    let mut situations = Lists::default();
+    let (mut plain, mut situations) = (PlainStates(vec![None; names.len()]), Lists::default());
+    // The first situations are those of the plain states, in the order of their facts.
+    for output in 0..facts.len() as u32 {
+        situations.number(&[Kind::File as u32, output]);
+    }
     let (mut state, mut situation) = (Vec::new(), Vec::new());
     while search.take_pending(&mut state) {
         let (prefix, kind) = (prefixes.0.get(state[0] as usize), Kind::ALL[state[1] as usize]);
         if let (None, Kind::File, &[name]) = (prefix, kind, &state[2..]) {
             for &Edge { last, target } in names.edges(name) {
-                let known = &mut plain_states[target as usize];
-                let number =
-                    known.map_or_else(|| search.number(&[OUTSIDE, kind as u32, target]), Ok)?;
-                search.dfa.push_edge(last, *known.insert(number));
+                let number = plain.number(&mut search, target)?;
+                search.dfa.push_edge(last, number);
             }
-        } else {
-            prefixes.add_edges(&mut search, names, prefix, kind, &state[2..])?;
+            search.dfa.finish_state(names.outputs[name as usize]);
+            continue;
         }
+        prefixes.add_edges(&mut search, &mut plain, names, prefix, kind, &state[2..])?;
         let all = state[2..].iter().chain(prefix.into_iter().flat_map(|prefix| &prefix.file_names));
         situation.clear();
         situation.push(kind as u32);

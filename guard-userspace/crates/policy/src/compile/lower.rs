@@ -189,13 +189,21 @@ impl Lowering<'_> {
         // The node after the last `/`, and the one before it if a name ends there.
         let mut directory = self.trie.bytes(Trie::ROOT, &[spelling.tag(), b'/']);
         let mut file = None;
-        for name in names {
+        for (index, name) in names.iter().enumerate() {
             file = match name {
                 Name::Literal(bytes) => Some(self.trie.bytes(directory, bytes)),
                 Name::Wild(pieces) => {
                     // A name is never empty: `dir/*` must not match `dir/`.
                     if pieces[..] == [Piece::Star] {
                         directory = self.trie.one_of(directory, IN_NAME);
+                    }
+                    // The rest of a name and all below it is anything at all. Said so, the list is
+                    // settled at once, and its other patterns add no more states.
+                    let takes_all = contents && glob.end == End::Any && index + 1 == names.len();
+                    if let (true, Some(head)) = (takes_all, pieces.strip_suffix(&[Piece::Star])) {
+                        let node = self.pieces(directory, head, IN_NAME);
+                        self.trie.child(node, Token::AcceptRest(label));
+                        return;
                     }
                     Some(self.pieces(directory, pieces, IN_NAME))
                 }

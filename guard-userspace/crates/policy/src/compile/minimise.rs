@@ -6,46 +6,66 @@
 
 use std::ops::Range;
 
+use rustc_hash::FxHashMap;
+
 use super::dfa::Dfa;
 use super::numbering::Lists;
 use crate::limits::MAX_STATES;
 
 const _: () = assert!(MAX_STATES < 1 << 24, "a block and a byte share 32 bits");
 
-/// The class of each state, numbered in the order of their first members.
-pub fn classes(dfa: &Dfa, outputs: &[u32]) -> Vec<u32> {
-    let predecessors = Predecessors::new(dfa);
-    let mut partition = Partition::new(outputs);
+pub struct Minimal {
+    pub dfa: Dfa,
+    /// For each of its states, the class that it has when only `views` of the outputs are seen.
+    pub coarse: Vec<u32>,
+}
+
+/// `views` has a number for each output.
+pub fn minimise(dfa: &Dfa, views: &[u32]) -> Minimal {
+    let predecessors = &Predecessors::new(dfa);
+    let seen = Vec::from_iter(dfa.outputs.iter().map(|&output| views[output as usize]));
+    let coarse = classes(dfa, predecessors, &seen, &fingerprints(dfa, &seen, predecessors));
+    let fine = classes(dfa, predecessors, &dfa.outputs, &coarse);
+    let dfa = dfa.merged(&fine);
+    let mut merged = vec![0; dfa.len()];
+    fine.into_iter().zip(coarse).for_each(|(state, class)| merged[state as usize] = class);
+    Minimal { dfa, coarse: merged }
+}
+
+/// The class of each state, numbered in the order of their first members. States of one class have
+/// the same fingerprint.
+fn classes(
+    dfa: &Dfa,
+    predecessors: &Predecessors,
+    outputs: &[u32],
+    fingerprints: &[u32],
+) -> Vec<u32> {
+    let mut partition = Partition::new(outputs, fingerprints);
     let mut suspects: Vec<u32> = (0..dfa.len() as u32).collect();
     let mut is_suspect = vec![false; dfa.len()];
-    let (mut signature, mut entries, mut moved) = (Vec::new(), Vec::new(), Vec::new());
+    let (mut signatures, mut signature) = (Lists::default(), Vec::new());
+    let (mut groups, mut moved) = (Vec::new(), Vec::new());
     while !suspects.is_empty() {
-        let mut signatures = Lists::default();
-        entries.clear();
-        for state in suspects.drain(..) {
-            is_suspect[state as usize] = false;
-            let block = partition.block[state as usize];
-            if partition.spans[block as usize].len() == 1 {
-                continue;
-            }
-            // Each edge in one number: the block that it leads to, and its last byte.
+        suspects.iter().for_each(|&state| is_suspect[state as usize] = false);
+        suspects.retain(|&state| !partition.is_alone(state));
+        signatures.clear_for(suspects.len());
+        groups.clear();
+        for &state in &suspects {
+            // Its block, then each edge in one number: the block that it leads to, and its last byte.
             signature.clear();
+            signature.push(partition.block[state as usize]);
+            let mut previous = u32::MAX;
             for edge in dfa.edges(state) {
                 let target = partition.block[edge.target as usize];
-                signature.pop_if(|previous| *previous >> 8 == target);
+                if std::mem::replace(&mut previous, target) == target {
+                    signature.pop();
+                }
                 signature.push(target << 8 | u32::from(edge.last));
             }
-            let group = u64::from(block) << 32 | u64::from(signatures.number(&signature));
-            entries.push(Suspect { group, state });
+            groups.push(signatures.number(&signature));
         }
-        entries.sort_unstable_by_key(|suspect| suspect.group);
-        for block in entries.chunk_by(|a, b| a.block() == b.block()) {
-            partition.split(
-                block[0].block(),
-                block.chunk_by(|a, b| a.group == b.group),
-                &mut moved,
-            );
-        }
+        partition.split(&suspects, &groups, signatures.len(), &mut moved);
+        suspects.clear();
         for state in moved.drain(..) {
             for &predecessor in predecessors.of(state) {
                 if !std::mem::replace(&mut is_suspect[predecessor as usize], true) {
@@ -57,17 +77,39 @@ pub fn classes(dfa: &Dfa, outputs: &[u32]) -> Vec<u32> {
     partition.into_classes()
 }
 
-/// A state that may no longer belong in its block.
-struct Suspect {
-    /// Its block, then the number of its edges' signature.
-    group: u64,
-    state: u32,
-}
-
-impl Suspect {
-    fn block(&self) -> u32 {
-        (self.group >> 32) as u32
+/// For each state, a hash of the first of the shortest inputs that change its output, and of the
+/// output that it leads to. States that can't be told apart have the same, and few others do, which
+/// leaves little to refine.
+fn fingerprints(dfa: &Dfa, outputs: &[u32], predecessors: &Predecessors) -> Vec<u32> {
+    let mix =
+        |hash: u32, byte: u8| (hash.rotate_left(9) ^ u32::from(byte)).wrapping_mul(0x9e37_79b1);
+    let (mut hashes, mut distances) = (vec![0; dfa.len()], vec![u32::MAX; dfa.len()]);
+    let mut queue = Vec::with_capacity(dfa.len());
+    for (state, &output) in outputs.iter().enumerate() {
+        let change = dfa.ranges(state as u32).find(|&(.., to)| outputs[to as usize] != output);
+        if let Some((byte, _, to)) = change {
+            (hashes[state], distances[state]) = (mix(!outputs[to as usize], byte), 0);
+            queue.push(state as u32);
+        }
     }
+    let mut done = 0;
+    while let Some(&state) = queue.get(done) {
+        done += 1;
+        let distance = distances[state as usize];
+        if let Some(less) = distance.checked_sub(1)
+            && let Some((byte, _, to)) =
+                dfa.ranges(state).find(|&(.., to)| distances[to as usize] == less)
+        {
+            hashes[state as usize] = mix(hashes[to as usize], byte);
+        }
+        for &predecessor in predecessors.of(state) {
+            if distances[predecessor as usize] == u32::MAX {
+                distances[predecessor as usize] = distance + 1;
+                queue.push(predecessor);
+            }
+        }
+    }
+    hashes
 }
 
 struct Predecessors {
@@ -77,16 +119,18 @@ struct Predecessors {
 
 impl Predecessors {
     fn new(dfa: &Dfa) -> Self {
-        let all = || (0..dfa.len() as u32).flat_map(|s| dfa.edges(s).iter().map(move |e| (s, e)));
         let mut starts = vec![0u32; dfa.len() + 1];
-        all().for_each(|(_, edge)| starts[edge.target as usize] += 1);
+        dfa.all_edges().iter().for_each(|edge| starts[edge.target as usize] += 1);
         for index in 1..starts.len() {
             starts[index] += starts[index - 1];
         }
         let mut states = vec![0; starts[dfa.len()] as usize];
-        for (state, edge) in all() {
-            starts[edge.target as usize] -= 1;
-            states[starts[edge.target as usize] as usize] = state;
+        for state in 0..dfa.len() as u32 {
+            for edge in dfa.edges(state) {
+                let start = &mut starts[edge.target as usize];
+                *start -= 1;
+                states[*start as usize] = state;
+            }
         }
         Self { starts, states }
     }
@@ -96,64 +140,118 @@ impl Predecessors {
     }
 }
 
-/// The states, ordered so that each block is one span.
 struct Partition {
-    order: Vec<u32>,
-    index: Vec<usize>,
+    /// By state.
     block: Vec<u32>,
-    spans: Vec<Range<usize>>,
+    blocks: Vec<Block>,
+    members: Vec<u32>,
+}
+
+#[derive(Clone, Default)]
+struct Block {
+    size: u32,
+    /// In [`Partition::members`]. Those that have left the block are still listed.
+    listed: Range<u32>,
+    /// During a split: the states that no group has taken, and the largest group with its size.
+    rest: u32,
+    largest: (u32, u32),
 }
 
 impl Partition {
-    fn new(outputs: &[u32]) -> Self {
-        let mut order: Vec<u32> = (0..outputs.len() as u32).collect();
-        order.sort_by_key(|&state| outputs[state as usize]);
-        let (mut index, mut block) = (vec![0; order.len()], vec![0; order.len()]);
-        let mut spans = Vec::new();
-        let mut next = 0;
-        for members in order.chunk_by(|&a, &b| outputs[a as usize] == outputs[b as usize]) {
-            let start = next;
-            for &state in members {
-                (index[state as usize], block[state as usize]) = (next, spans.len() as u32);
-                next += 1;
-            }
-            spans.push(start..next);
-        }
-        Self { order, index, block, spans }
+    fn new(outputs: &[u32], fingerprints: &[u32]) -> Self {
+        let mut numbers =
+            FxHashMap::with_capacity_and_hasher(outputs.len() / 2, Default::default());
+        let mut blocks = Vec::new();
+        let number = |(&output, &fingerprint): (&u32, &u32)| {
+            let key = u64::from(output) << 32 | u64::from(fingerprint);
+            let block = *numbers.entry(key).or_insert_with(|| {
+                blocks.push(Block::default());
+                blocks.len() as u32 - 1
+            });
+            blocks[block as usize].size += 1;
+            block
+        };
+        let block = outputs.iter().zip(fingerprints).map(number).collect();
+        let mut partition = Self { block, blocks, members: Vec::new() };
+        partition.list(0, 0..outputs.len() as u32);
+        partition
     }
 
-    /// Splits `block` into `groups` and the rest, and adds the states that changed block to `moved`.
-    fn split<'a>(
-        &mut self,
-        block: u32,
-        groups: impl Iterator<Item = &'a [Suspect]>,
-        moved: &mut Vec<u32>,
-    ) {
-        let Range { start: mut next, end } = self.spans[block as usize];
-        let mut parts = Vec::new();
-        for group in groups {
-            parts.push(next..next + group.len());
-            for suspect in group {
-                let (from, displaced) = (self.index[suspect.state as usize], self.order[next]);
-                self.order.swap(from, next);
-                self.index.swap(suspect.state as usize, displaced as usize);
-                next += 1;
+    /// Lists `states`, which are all the members of the blocks from `first` on.
+    fn list(&mut self, first: usize, states: impl Iterator<Item = u32>) {
+        let mut end = self.members.len() as u32;
+        for block in &mut self.blocks[first..] {
+            block.listed = end..end;
+            end += block.size;
+        }
+        self.members.resize(end as usize, 0);
+        for state in states {
+            let listed = &mut self.blocks[self.block[state as usize] as usize].listed;
+            self.members[listed.end as usize] = state;
+            listed.end += 1;
+        }
+    }
+
+    fn is_alone(&self, state: u32) -> bool {
+        self.blocks[self.block[state as usize] as usize].size == 1
+    }
+
+    fn add_block(&mut self, size: u32) -> u32 {
+        self.blocks.push(Block { size, ..Block::default() });
+        self.blocks.len() as u32 - 1
+    }
+
+    /// Parts each group of `suspects` from the rest of its block, and puts the states that changed
+    /// block into `moved`.
+    fn split(&mut self, suspects: &[u32], groups: &[u32], count: usize, moved: &mut Vec<u32>) {
+        const TAKEN: u32 = u32::MAX;
+        // Each group's block and size.
+        let mut parts = vec![(0, 0); count];
+        for (&state, &group) in suspects.iter().zip(groups) {
+            let block = std::mem::replace(&mut self.block[state as usize], TAKEN);
+            parts[group as usize] = (block, parts[group as usize].1 + 1);
+        }
+        for &(block, _) in &parts {
+            let block = &mut self.blocks[block as usize];
+            (block.rest, block.largest) = (block.size, (0, 0));
+        }
+        for (&(block, size), group) in parts.iter().zip(0..) {
+            let block = &mut self.blocks[block as usize];
+            (block.rest, block.largest) = (block.rest - size, block.largest.max((size, group)));
+        }
+        let first_new = self.blocks.len();
+        for ((block, size), group) in parts.iter_mut().zip(0..) {
+            let Block { listed, rest, largest, .. } = self.blocks[*block as usize].clone();
+            if largest != (*size, group) || *size <= rest {
+                self.blocks[*block as usize].size -= *size;
+                *block = self.add_block(*size);
+            } else if rest > 0 {
+                // This group keeps the block, and the rest leaves.
+                let (new, mut kept) = (self.add_block(rest), listed.start);
+                for index in listed {
+                    let state = self.members[index as usize];
+                    if self.block[state as usize] == *block {
+                        self.block[state as usize] = new;
+                        moved.push(state);
+                    } else if self.block[state as usize] == TAKEN {
+                        self.members[kept as usize] = state;
+                        kept += 1;
+                    }
+                }
+                let block = &mut self.blocks[*block as usize];
+                (block.size, block.listed.end) = (block.size - rest, kept);
             }
         }
-        parts.push(next..end);
-        let largest = (0..parts.len()).max_by_key(|&part| parts[part].len()).unwrap_or(0);
-        self.spans[block as usize] = parts.swap_remove(largest);
-        for part in parts.into_iter().filter(|part| !part.is_empty()) {
-            for &state in &self.order[part.clone()] {
-                self.block[state as usize] = self.spans.len() as u32;
-                moved.push(state);
-            }
-            self.spans.push(part);
+        for (&state, &group) in suspects.iter().zip(groups) {
+            let block = parts[group as usize].0;
+            self.block[state as usize] = block;
+            moved.extend((block as usize >= first_new).then_some(state));
         }
+        self.list(first_new, moved.iter().copied());
     }
 
     fn into_classes(self) -> Vec<u32> {
-        let mut numbers = vec![None; self.spans.len()];
+        let mut numbers = vec![None; self.blocks.len()];
         let mut count = 0;
         let number = |block: u32| {
             *numbers[block as usize].get_or_insert_with(|| {

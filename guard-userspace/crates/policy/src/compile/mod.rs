@@ -1,7 +1,7 @@
 //! Compiles a stack of policies into the table that the kernel walks.
 //!
 //! 1. [`lower`] spells every rule into one trie, which [`nfa`] shrinks by sharing equal tails.
-//! 2. [`subset`] makes that deterministic. Its states know which lists match a name.
+//! 2. [`subset`] makes that deterministic, with [`sets`] of its [`positions`]. Its states know which lists match a name.
 //! 3. [`keys`] runs it once for each name of a file at a time, which turns names into the kernel's
 //!    keys, and gives each state a record of verdicts from [`records`].
 //! 4. [`minimise`] merges the states that no key can tell apart, and [`pack`] lays them out.
@@ -16,7 +16,9 @@ mod minimise;
 mod nfa;
 mod numbering;
 mod pack;
+mod positions;
 mod records;
+mod sets;
 mod subset;
 
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
@@ -65,9 +67,8 @@ fn build(stack: &Stack, filesystems: &[Filesystem]) -> Result<Vec<u64>, TooLarge
         determinise(stack, 10)
     })?;
     let (keys, records) = keys::combine(stack, filesystems, &names, &facts)?;
-    let automaton = keys.merged(&minimise::classes(&keys, &keys.outputs));
-    let classes = records::move_classes(stack, &automaton, &records);
-    pack::pack(&automaton, &records, &classes, filesystems)
+    let minimal = minimise::minimise(&keys, &records::enforced_views(stack, &records));
+    pack::pack(&minimal.dfa, &records, &minimal.coarse, filesystems)
 }
 
 /// States multiply when a match can start anywhere, or must be remembered while others go on. So the

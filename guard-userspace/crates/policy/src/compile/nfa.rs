@@ -3,9 +3,11 @@
 //! Shared heads keep the sets of the subset construction small. Shared tails keep their number
 //! small: after `*a*` or `*b*` of one list has matched, it no longer matters which did.
 
+use std::ops::Range;
+
 use rustc_hash::FxHashMap;
 
-use super::numbering::Numbering;
+use super::numbering::{Lists, Numbering};
 
 /// Twice the number of a list, plus one for its exceptions.
 pub type Label = u32;
@@ -33,31 +35,58 @@ impl Token {
     fn is_free(self) -> bool {
         !matches!(self, Self::Byte(_) | Self::Set(_))
     }
+
+    /// A number of its own.
+    fn code(self) -> u32 {
+        match self {
+            Self::Byte(byte) => u32::from(byte) << 3,
+            Self::Set(set) => set << 3 | 1,
+            Self::Repeat(set) => set << 3 | 2,
+            Self::Directories => 3,
+            Self::Accept(label) => label << 3 | 4,
+            Self::AcceptRest(label) => label << 3 | 5,
+        }
+    }
 }
 
 pub struct Trie {
-    children: FxHashMap<(u32, Token), u32>,
+    /// By the parent and the token's code.
+    children: FxHashMap<u64, u32>,
     /// The parent of each node but the root, and the token between them.
     parents: Vec<(u32, Token)>,
     sets: Numbering<Ranges>,
 }
 
-#[derive(Clone, Default, PartialEq, Eq, Hash)]
 pub struct Node {
     /// The token that leads here, if it is one that repeats or accepts.
     pub role: Option<Token>,
-    /// Edges that read a byte.
-    pub edges: Vec<(Token, u32)>,
-    /// Nodes that are reached with this one.
-    pub free: Vec<u32>,
+    edges: Range<u32>,
     /// The only label that can be reached from here, if there is just one.
     pub sole_label: Option<Label>,
 }
 
 pub struct Nfa {
     pub nodes: Vec<Node>,
+    edges: Vec<(Token, u32)>,
     pub root: u32,
     pub sets: Vec<Ranges>,
+}
+
+impl Nfa {
+    fn push(&mut self, role: Option<Token>, edges: &[(Token, u32)]) {
+        let mut labels = edges.iter().map(|&(_, child)| self.nodes[child as usize].sole_label);
+        let sole_label = match role {
+            Some(Token::Accept(label) | Token::AcceptRest(label)) => Some(label),
+            _ => labels.next().flatten().filter(|&first| labels.all(|it| it == Some(first))),
+        };
+        let start = self.edges.len() as u32;
+        self.edges.extend_from_slice(edges);
+        self.nodes.push(Node { role, edges: start..self.edges.len() as u32, sole_label });
+    }
+
+    pub fn edges(&self, node: &Node) -> &[(Token, u32)] {
+        &self.edges[node.edges.start as usize..node.edges.end as usize]
+    }
 }
 
 impl Trie {
@@ -72,7 +101,7 @@ impl Trie {
     }
 
     pub fn child(&mut self, node: u32, token: Token) -> u32 {
-        *self.children.entry((node, token)).or_insert_with(|| {
+        *self.children.entry(u64::from(node) << 32 | u64::from(token.code())).or_insert_with(|| {
             self.parents.push((node, token));
             self.parents.len() as u32
         })
@@ -95,25 +124,33 @@ impl Trie {
     /// Shares equal subtrees. A child always has a higher number than its parent.
     pub fn finish(self) -> Nfa {
         drop(self.children);
-        let mut children: Vec<Vec<(Token, u32)>> = vec![Vec::new(); self.parents.len() + 1];
-        let mut nodes = Numbering::<Node>::default();
-        let mut share = |role: Option<Token>, mut edges: Vec<(Token, u32)>| {
+        let mut nfa = Nfa { nodes: Vec::new(), edges: Vec::new(), root: 0, sets: self.sets.values };
+        // Each node's children as a chain, in which 0 is the end, and what each has become.
+        let count = self.parents.len() + 1;
+        let (mut first_child, mut sibling, mut shared) =
+            (vec![0; count], vec![0; count], vec![0; count]);
+        let (mut numbers, mut key, mut edges) = (Lists::default(), Vec::new(), Vec::new());
+        for index in (0..count).rev() {
+            edges.clear();
+            let mut child: usize = first_child[index];
+            while child != 0 {
+                edges.push((self.parents[child - 1].1, shared[child]));
+                child = sibling[child];
+            }
             edges.sort_unstable();
-            let mut labels =
-                edges.iter().map(|&(_, child)| nodes.values[child as usize].sole_label);
-            let sole_label = match role {
-                Some(Token::Accept(label) | Token::AcceptRest(label)) => Some(label),
-                _ => labels.next().flatten().filter(|&first| labels.all(|l| l == Some(first))),
-            };
-            let reading = edges.partition_point(|(token, _)| !token.is_free());
-            let free = edges.drain(reading..).map(|(_, child)| child).collect();
-            nodes.number(Node { role, edges, free, sole_label })
-        };
-        for &(parent, token) in self.parents.iter().rev() {
-            let node = share(token.is_free().then_some(token), children.pop().unwrap_or_default());
-            children[parent as usize].push((token, node));
+            let parent = index.checked_sub(1).map(|it| self.parents[it]);
+            let role = parent.map(|it| it.1).filter(|token| token.is_free());
+            key.clear();
+            key.push(role.map_or(u32::MAX, Token::code));
+            edges.iter().for_each(|&(token, child)| key.extend([token.code(), child]));
+            shared[index] = numbers.number(&key);
+            if shared[index] as usize == nfa.nodes.len() {
+                nfa.push(role, &edges);
+            }
+            if let Some((parent, _)) = parent {
+                sibling[index] = std::mem::replace(&mut first_child[parent as usize], index);
+            }
         }
-        let root = share(None, children.pop().unwrap_or_default());
-        Nfa { nodes: nodes.values, root, sets: self.sets.values }
+        Nfa { root: shared[0], ..nfa }
     }
 }

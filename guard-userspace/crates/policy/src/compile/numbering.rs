@@ -32,6 +32,7 @@ pub struct Lists {
     ends: Vec<u32>,
     /// An open-addressed table of each list's hash and its number plus one. At most half is used.
     slots: Vec<(u32, u32)>,
+    indexed: usize,
 }
 
 impl Lists {
@@ -44,16 +45,31 @@ impl Lists {
         &self.items[start as usize..self.ends[number] as usize]
     }
 
+    /// Forgets every list, and makes room for `count`.
+    pub fn clear_for(&mut self, count: usize) {
+        self.items.clear();
+        self.ends.clear();
+        self.slots.clear();
+        self.slots.resize((2 * count + 1).next_power_of_two(), (0, 0));
+        self.indexed = 0;
+    }
+
+    /// Numbers a list that the caller knows to be new, and that [`Self::number`] will never be given.
+    pub fn push(&mut self, list: &[u32]) -> u32 {
+        self.items.extend_from_slice(list);
+        self.ends.push(self.items.len() as u32);
+        self.len() as u32 - 1
+    }
+
     pub fn number(&mut self, list: &[u32]) -> u32 {
-        if 2 * self.len() >= self.slots.len() {
+        if 2 * self.indexed >= self.slots.len() {
             self.grow();
         }
         let hash = FxBuildHasher.hash_one(list) as u32;
         let slot = self.probe(hash, |number| self.get(number) == list);
         if self.slots[slot].1 == 0 {
-            self.items.extend_from_slice(list);
-            self.ends.push(self.items.len() as u32);
-            self.slots[slot] = (hash, self.len() as u32);
+            self.slots[slot] = (hash, self.push(list) + 1);
+            self.indexed += 1;
         }
         self.slots[slot].1 - 1
     }

@@ -3,8 +3,6 @@
 use guard_common::table::record;
 use guard_common::verdict::{AGENT_LAYER, FLOOR, Layers, Op, Right, Ruling};
 
-use super::dfa::Dfa;
-use super::minimise;
 use super::numbering::Numbering;
 use crate::rules::{Key, Tier};
 use crate::stack::Stack;
@@ -312,8 +310,9 @@ impl Judge {
     }
 }
 
-/// For each state of a minimal automaton, its class when only the enforcing layers are heard.
-pub fn move_classes(stack: &Stack, dfa: &Dfa, records: &[Record]) -> Vec<u32> {
+/// For each record, a number for what it says when only the enforcing layers are heard. A directory
+/// may move between states that those can't tell apart.
+pub fn enforced_views(stack: &Stack, records: &[Record]) -> Vec<u32> {
     let heard = |layers: Layers| layers & stack.enforcing;
     let mut views = Numbering::default();
     let view = |record: &Record| {
@@ -326,10 +325,5 @@ pub fn move_classes(stack: &Stack, dfa: &Dfa, records: &[Record]) -> Vec<u32> {
         let is_program = record.flags & record::PROGRAM != 0;
         views.number((record.rulings.map(heard), record.own.map(heard), record.grant, is_program))
     };
-    let numbers: Vec<u32> = records.iter().map(view).collect();
-    if views.values.len() == records.len() {
-        return (0..dfa.len() as u32).collect();
-    }
-    let outputs: Vec<u32> = dfa.outputs.iter().map(|&output| numbers[output as usize]).collect();
-    minimise::classes(dfa, &outputs)
+    records.iter().map(view).collect()
 }

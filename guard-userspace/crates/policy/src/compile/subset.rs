@@ -1,12 +1,39 @@
 //! The subset construction, over ranges of bytes.
+//!
+//! Nearly every set is a smaller one plus one position: the `**/` rules that are alive everywhere,
+//! and then a place in one longer pattern. So a set's edges are found by copying those of the set
+//! without its last position, and changing them only for the bytes that this position reads.
 
-use super::dfa::{Budget, Dfa, Search, TooLarge, close_cuts};
-use super::nfa::{Label, Nfa, Node, Token};
+use std::ops::Range;
+
+use super::dfa::{Budget, Dfa, Edge, TooLarge};
+use super::nfa::{Label, Nfa};
 use super::numbering::Numbering;
+use super::positions::{Move, Positions};
 use super::records::{Facts, Meaning};
+use super::sets::{EMPTY, SetId, Sets};
 
-/// Twice a node's number, plus one while inside a name that `**` is passing over.
-type Position = u32;
+/// What is known of a set.
+#[derive(Clone, Default)]
+struct Known {
+    /// Its edges in [`Subsets::rows`]. Empty until they are needed.
+    row: Range<u32>,
+    /// Its number as a state, plus one.
+    state: u32,
+    /// The number of its facts, plus one.
+    facts: u32,
+}
+
+struct Subsets<'a> {
+    positions: &'a Positions,
+    sets: Sets<'a>,
+    known: Vec<Known>,
+    /// Edges whose targets are sets.
+    rows: Vec<Edge>,
+    row: Vec<Edge>,
+    missing: Vec<SetId>,
+    budget: Budget,
+}
 
 /// The automaton over names, and the facts that its outputs index.
 pub fn determinise(
@@ -14,117 +41,100 @@ pub fn determinise(
     meanings: &[Meaning],
     budget: Budget,
 ) -> Result<(Dfa, Vec<Facts>), TooLarge> {
-    let mut set = vec![2 * nfa.root];
-    nfa.complete(&mut set);
-    let mut search = Search::new(&set, budget)?;
-    let mut facts = Numbering::default();
-    let (mut moves, mut cuts, mut targets) = (Vec::new(), Vec::new(), Vec::new());
-    let mut usual_targets = Vec::new();
-    let mut state = Vec::new();
-    while search.take_pending(&mut state) {
-        moves.clear();
-        state.iter().for_each(|&position| nfa.moves(position, &mut moves));
-        cuts.clear();
-        cuts.extend(moves.iter().flat_map(|&(first, last, _)| [first.wrapping_sub(1), last]));
-        close_cuts(&mut cuts);
-        search.spend(cuts.len() * moves.len() / 8)?;
-        // Most ranges lie between the bytes that patterns name, and lead where the first one does.
-        let mut usual = None;
-        for &byte in &cuts {
-            targets.clear();
-            let taken = moves.iter().filter(|&&(first, last, _)| first <= byte && byte <= last);
-            targets.extend(taken.map(|&(.., target)| target));
-            let target = match usual {
-                Some(usual) if targets == usual_targets => usual,
-                _ => {
-                    set.clone_from(&targets);
-                    search.spend(nfa.complete(&mut set))?;
-                    search.number(&set)?
-                }
-            };
-            if usual.is_none() {
-                usual = Some(target);
-                usual_targets.clone_from(&targets);
+    let positions = &Positions::of(nfa);
+    let mut sets = Sets::new(positions);
+    let mut states = vec![sets.with(EMPTY, positions.root)];
+    let mut known = vec![Known::default(); sets.len()];
+    (known[EMPTY as usize].row, known[states[0] as usize].state) = (0..1, 1);
+    let rows = vec![Edge { last: u8::MAX, target: EMPTY }];
+    let (row, missing) = Default::default();
+    let mut subsets = Subsets { positions, sets, known, rows, row, missing, budget };
+
+    let (mut dfa, mut facts) = (Dfa::default(), Numbering::default());
+    while let Some(&set) = states.get(dfa.len()) {
+        let row = subsets.row(set)?;
+        let Subsets { known, rows, sets, budget, .. } = &mut subsets;
+        for &Edge { last, target } in &rows[row.start as usize..row.end as usize] {
+            let state = &mut known[target as usize].state;
+            if *state == 0 {
+                states.push(target);
+                *state = states.len() as u32;
             }
-            search.dfa.push_edge(byte, target);
+            dfa.push_edge(last, *state - 1);
         }
-        search.dfa.finish_state(facts.number(nfa.facts(&state, meanings)));
+        budget.admit(states.len())?;
+        let accepting = sets.accepting(set);
+        let number = &mut known[accepting as usize].facts;
+        if *number == 0 {
+            *number = 1 + facts.number(facts_of(&sets.labels(accepting), meanings));
+        }
+        dfa.finish_state(*number - 1);
     }
-    Ok((search.dfa, facts.values))
+    Ok((dfa, facts.values))
 }
 
-impl Nfa {
-    fn node(&self, position: Position) -> &Node {
-        &self.nodes[position as usize / 2]
-    }
-
-    /// Adds each range of bytes that leads on from `position`, with where it leads.
-    fn moves(&self, position: Position, moves: &mut Vec<(u8, u8, Position)>) {
-        let node = self.node(position);
-        let over = |set: u32, to| self.sets[set as usize].iter().map(move |&(a, b)| (a, b, to));
-        match node.role {
-            Some(Token::Repeat(set)) => moves.extend(over(set, position)),
-            Some(Token::AcceptRest(_)) => moves.push((0, u8::MAX, position)),
-            Some(Token::Directories) => {
-                let (between, inside) = (position & !1, position | 1);
-                moves.extend([(0, b'/' - 1, inside), (b'/' + 1, u8::MAX, inside)]);
-                moves.push((b'/', b'/', between));
-            }
-            _ => {}
-        }
-        if position & 1 == 1 {
-            return;
-        }
-        for &(token, child) in &node.edges {
-            match token {
-                Token::Byte(byte) => moves.push((byte, byte, 2 * child)),
-                Token::Set(set) => moves.extend(over(set, 2 * child)),
-                _ => {}
-            }
+fn facts_of(labels: &[Label], meanings: &[Meaning]) -> Facts {
+    let mut facts = Facts::default();
+    for &label in labels {
+        if label & 1 == 0 && labels.binary_search(&(label + 1)).is_err() {
+            facts.note(meanings[label as usize / 2]);
         }
     }
+    facts
+}
 
-    /// Adds what is reached without a byte, and drops what can no longer change the outcome.
-    /// Returns how many positions it looked at.
-    fn complete(&self, set: &mut Vec<Position>) -> usize {
-        let mut settled: Vec<Label> = Vec::new();
-        let mut seen = 0;
-        while let Some(&position) = set.get(seen) {
-            seen += 1;
-            let node = self.node(position);
-            if position & 1 == 0 {
-                set.extend(node.free.iter().map(|child| 2 * child));
-            }
-            if let Some(Token::AcceptRest(label)) = node.role {
-                settled.push(label);
-            }
+/// Makes an edge of `row` end at `byte`, and returns its index.
+fn cut(row: &mut Vec<Edge>, byte: u8) -> usize {
+    let index = row.partition_point(|edge| edge.last < byte);
+    if row[index].last != byte {
+        row.insert(index, Edge { last: byte, ..row[index] });
+    }
+    index
+}
+
+impl Subsets<'_> {
+    fn row(&mut self, set: SetId) -> Result<Range<u32>, TooLarge> {
+        let mut base = set;
+        while self.known[base as usize].row.is_empty() {
+            self.missing.push(base);
+            base = self.sets.split_last(base).0;
         }
-        settled.sort_unstable();
-        let is_settled = |label: Label| settled.binary_search(&label).is_ok();
-        set.retain(|&position| {
-            let node = self.node(position);
-            let Some(label) = node.sole_label else { return true };
-            let excepted = label & 1 == 0 && is_settled(label + 1);
-            !excepted && (node.role == Some(Token::AcceptRest(label)) || !is_settled(label))
-        });
-        set.sort_unstable();
-        set.dedup();
-        seen
+        while let Some(set) = self.missing.pop() {
+            self.known[set as usize].row = self.extend(set)?;
+        }
+        Ok(self.known[set as usize].row.clone())
     }
 
-    fn facts(&self, set: &[Position], meanings: &[Meaning]) -> Facts {
-        let accepted = |&position: &Position| match self.node(position).role {
-            Some(Token::Accept(label) | Token::AcceptRest(label)) => Some(label),
-            _ => None,
-        };
-        let mut labels: Vec<Label> = set.iter().filter_map(accepted).collect();
-        labels.sort_unstable();
-        let mut facts = Facts::default();
-        for &label in &labels {
-            if label & 1 == 0 && labels.binary_search(&(label + 1)).is_err() {
-                facts.note(meanings[label as usize / 2]);
-            }
+    /// The row of a set whose shorter one has a row.
+    fn extend(&mut self, set: SetId) -> Result<Range<u32>, TooLarge> {
+        let (shorter, position) = self.sets.split_last(set);
+        let (base, moves) =
+            (self.known[shorter as usize].row.clone(), self.positions.moves(position));
+        if moves.is_empty() {
+            return Ok(base);
         }
-        facts
+        self.row.clear();
+        self.row.extend_from_slice(&self.rows[base.start as usize..base.end as usize]);
+        for &Move { first, last, to } in moves {
+            let start = first.checked_sub(1).map_or(0, |before| cut(&mut self.row, before) + 1);
+            let end = cut(&mut self.row, last);
+            // Most ranges lie between the bytes that patterns name, and lead to one set.
+            let mut usual = None;
+            for Edge { target, .. } in &mut self.row[start..=end] {
+                let larger = match usual {
+                    Some((smaller, larger)) if smaller == *target => larger,
+                    _ => self.sets.with(*target, to),
+                };
+                usual.get_or_insert((*target, larger));
+                *target = larger;
+            }
+            self.budget.spend(self.sets.take_steps())?;
+        }
+        // The factor stands for an edge's memory.
+        self.budget.spend(4 * self.row.len())?;
+        self.known.resize(self.sets.len(), Known::default());
+        let start = self.rows.len() as u32;
+        self.rows.extend_from_slice(&self.row);
+        Ok(start..self.rows.len() as u32)
     }
 }

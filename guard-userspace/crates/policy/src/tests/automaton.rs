@@ -206,7 +206,7 @@ fn check_file(stack: &Stack, table: &[u64], on: &Filesystem, path: &Path, direct
         .grants
         .iter()
         .any(|grant| matches!(&grant.target, GrantTarget::Path(p) if is_named(p)));
-    assert_eq!(field(table, &key[0], record::GRANT), if granted { 7 } else { 0 });
+    assert_eq!(field(table, &key[0], record::GRANT) as u32, if granted { 7 } else { 0 });
     let quiet = stack.floor.quiet_sockets.iter().any(is_named);
     assert_eq!(field(table, &key[0], record::FLAGS), if quiet { record::QUIET } else { 0 });
 }
@@ -227,6 +227,13 @@ fn check_flags(table: &[u64]) {
             state.has(State::NAME_SETTLED),
             leaving.iter().all(|(byte, _)| b"\0/".contains(byte))
         );
+        for initial in (1..=255).filter(|&byte| byte != b'/') {
+            if let Some(usual) = table.shortcut(state).unwrap().state(initial) {
+                assert!(
+                    table.step(state, initial) == Some(usual) && usual.has(State::NAME_SETTLED)
+                );
+            }
+        }
         for right in Right::ALL {
             let ruling = Ruling::from_cell(table.field(state, right as u32).unwrap());
             assert_eq!(state.has(State::clear_flag(right)), ruling.objectors() == 0);
@@ -241,7 +248,7 @@ fn differ(table: &[u64], start: [State; 2], enforcing: Layers) -> bool {
     let view = |state| {
         let rulings =
             Right::ALL.map(|right| table.field(state, right as u32).unwrap() & mask.to_cell());
-        (rulings, table.field(state, record::GRANT))
+        (rulings, table.field(state, record::GRANT).unwrap() as u32)
     };
     let (mut pending, mut seen) = (vec![start], HashSet::new());
     while let Some(pair) = pending.pop() {
@@ -325,6 +332,15 @@ fn without_command_rules_the_kernel_reads_no_argument() {
 }
 
 #[test]
+fn most_names_in_the_workspace_need_no_step() {
+    let table = compile(&Stack::of(policy("extends = ['claude']")), &one_disk()).unwrap();
+    let key = file_key(fs_key::FIRST_DYNAMIC, Path::new("/h/work/src"), true);
+    let shortcut = table.shortcut(table.feed(State::ROOT, &key).unwrap()).unwrap();
+    assert!((b'a'..=b'z').filter_map(|initial| shortcut.state(initial)).count() >= 20);
+    assert_eq!(shortcut.state(b'.'), None);
+}
+
+#[test]
 fn a_grant_marks_only_its_own_peer() {
     let address = |text: &str| text.parse().unwrap();
     let grants = vec![
@@ -336,6 +352,6 @@ fn a_grant_marks_only_its_own_peer() {
         [("[::ffff:10.0.0.1]:80", 1), ("10.0.0.1:81", 0), ("unix:@a*", 2), ("unix:@ab", 0)]
     {
         let key = &keys(&Target::parse(Op::Connect, text).unwrap())[0];
-        assert_eq!(field(&table, key, record::GRANT), number, "{text}");
+        assert_eq!(field(&table, key, record::GRANT) as u32, number, "{text}");
     }
 }
