@@ -1,7 +1,7 @@
 //! Measures what the guard costs. The measuring itself is tests/src/bin/guard-bench.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
@@ -23,49 +23,72 @@ pub struct Args {
     /// Count instructions under emulation even if KVM is there
     #[arg(long, conflicts_with = "host")]
     icount: bool,
-    /// Measure only single calls and launches
-    #[arg(long)]
-    quick: bool,
-    /// Measure only what one user costs another
-    #[arg(long, conflicts_with = "quick")]
-    sharing: bool,
+    /// For `compiling`: another build of agent-guard, to time beside this one
+    #[arg(long, value_name = "BINARY")]
+    beside: Option<PathBuf>,
+    /// Measure only these [default: all]
+    #[arg(value_parser = SECTIONS)]
+    sections: Vec<String>,
+}
+
+const SECTIONS: [&str; 6] = ["calls", "jobs", "launches", "checkpoints", "sharing", "compiling"];
+
+/// Six letters that look random.
+fn word(number: u64) -> String {
+    let mixed = (number + 1) * 2_654_435_761 * 40_503;
+    (0..6).map(|place| char::from(b'a' + (mixed / 26_u64.pow(place) % 26) as u8)).collect()
 }
 
 /// Times `check`, which parses, resolves and compiles.
-fn time_compiling(guard: &Path) -> Result<()> {
+fn time_compiling(guards: &[&Path]) -> Result<()> {
     let dir = tempfile::tempdir()?;
-    println!("\n| rules | `check`, wall time on this machine |\n|--:|--:|");
-    for count in [1000, 3000, 10_000] {
-        let rule = |number| format!("\"/srv/team{}/item{number}/**\",\n", number % 100);
-        let rules: String = (0..count).map(rule).collect();
-        let file = dir.path().join("large.toml");
-        fs::write(
-            &file,
-            format!("version = 1\nextends = [\"workspace\"]\n[deny]\nread = [\n{rules}]"),
-        )?;
-        let mut least = Duration::MAX;
-        for _ in 0..5 {
-            let start = Instant::now();
-            host::output(Command::new(guard).arg("check").arg(&file))?;
-            least = least.min(start.elapsed());
+    let file = dir.path().join("large.toml");
+    println!("\n`check`, in wall time on this machine: this build, then any other\n");
+    for (count, shape) in [
+        (10_000, "/srv/teamTEAM/WORD/**"),
+        (120, "**/*WORD*"),
+        (10_000, "/srv/teamTEAM/*/WORD*/**/*.key"),
+        (2000, "/srv/WORD/**/TEAMWORD*"),
+    ] {
+        let rule = |n: u64| shape.replace("TEAM", &(n % 100).to_string()).replace("WORD", &word(n));
+        let rules = Vec::from_iter((0..count).map(rule));
+        fs::write(&file, format!("version = 1\nextends = ['workspace']\ndeny.read = {rules:#?}"))?;
+        print!("| {count} like `{}` |", rules[0]);
+        for guard in guards {
+            let mut least = Duration::MAX;
+            for _ in 0..5 {
+                let start = Instant::now();
+                host::output(Command::new(guard).arg("check").arg(&file))?;
+                least = least.min(start.elapsed());
+            }
+            print!(" {} ms |", least.as_millis());
         }
-        println!("| {count} | {} ms |", least.as_millis());
+        println!();
     }
     Ok(())
 }
 
-fn on_host(programs: &[&Path], mode: &str) -> Result<()> {
-    host::install(&["apparmor", "bubblewrap", "gcc", "git", "make"])?;
+fn on_host(programs: &[&Path], sections: &str) -> Result<()> {
+    host::install(&[
+        "apparmor",
+        "bubblewrap",
+        "cargo",
+        "gcc",
+        "git",
+        "make",
+        "npm",
+        "python3-pip",
+    ])?;
     // Every contender may run what lies in /tmp, and the user must be able to reach it.
     let dir = tempfile::tempdir_in("/tmp")?;
     host::run(Command::new("cp").args(programs).arg(dir.path()))?;
     host::run(Command::new("chmod").args(["-R", "go+rX"]).arg(dir.path()))?;
     println!("\nThis machine, in nanoseconds of wall time");
-    let script = format!("PATH=$0:$PATH guard-bench {mode} \"${{SUDO_USER:-nobody}}\"");
+    let script = format!("PATH=$0:$PATH guard-bench compare \"${{SUDO_USER:-nobody}}\" {sections}");
     host::run(host::as_root("sh").args(["-c", &script]).arg(dir.path()))
 }
 
-fn in_guest(programs: &[&Path], vm: &Vm, mode: &str) -> Result<String> {
+fn in_guest(programs: &[&Path], vm: &Vm, sections: &str) -> Result<String> {
     let mut payload = Payload::empty()?;
     for program in programs {
         let name = program.file_name().context("a program needs a name")?;
@@ -73,7 +96,7 @@ fn in_guest(programs: &[&Path], vm: &Vm, mode: &str) -> Result<String> {
     }
     let unit = if vm.icount { "instructions" } else { "nanoseconds of wall time under KVM" };
     let mut tables = format!("\nLinux {}, in {unit}\n", vm.kernel);
-    let status = vm.run(payload, &format!("guard-bench {mode} dev"), |line| {
+    let status = vm.run(payload, &format!("guard-bench compare dev {sections}"), |line| {
         eprintln!("[{}] {line}", vm.kernel);
         if !line.starts_with(char::is_lowercase) {
             tables += &format!("{line}\n");
@@ -85,21 +108,30 @@ fn in_guest(programs: &[&Path], vm: &Vm, mode: &str) -> Result<String> {
 
 pub fn run(args: &Args) -> Result<()> {
     let guard = build::binaries("release", Arch::Amd64, &["agent-guard"])?.join("agent-guard");
-    let bench = build::binaries("dev", Arch::Amd64, &["guard-bench"])?.join("guard-bench");
-    let programs = &[guard.as_path(), &bench];
-    let mode = match args {
-        Args { sharing: true, .. } => "sharing",
-        Args { quick: true, .. } => "compare --quick",
-        _ => "compare",
-    };
-    if args.host {
-        on_host(programs, mode)?;
-        return time_compiling(&guard);
+    let wanted = SECTIONS
+        .into_iter()
+        .filter(|it| args.sections.is_empty() || args.sections.contains(&it.to_string()));
+    let (compiling, others): (Vec<_>, Vec<_>) = wanted.partition(|it| *it == "compiling");
+    if !others.is_empty() {
+        let bench = build::binaries("dev", Arch::Amd64, &["guard-bench"])?.join("guard-bench");
+        let (programs, sections) = (&[guard.as_path(), &bench], &others.join(" "));
+        if args.host { on_host(programs, sections) } else { in_guests(args, programs, sections) }?;
     }
+    let guards = Vec::from_iter([guard.as_path()].into_iter().chain(args.beside.as_deref()));
+    if compiling.is_empty() { Ok(()) } else { time_compiling(&guards) }
+}
+
+fn in_guests(args: &Args, programs: &[&Path], sections: &str) -> Result<()> {
     let icount = args.icount || !vm::has_kvm();
     let kernels =
         args.kernel.map_or(vec![Kernel::OLDEST, Kernel::NEWEST], |it| vec![it]).into_iter();
-    let measure = |kernel| in_guest(programs, &Vm { icount, ..Vm::new(kernel) }, mode);
+    let measure = |kernel| {
+        in_guest(
+            programs,
+            &Vm { icount, timeout: Duration::from_secs(3 * 3600), ..Vm::new(kernel) },
+            sections,
+        )
+    };
     // Guests that share the machine disturb each other's wall time, but not their counts.
     let tables: Result<String> = if icount {
         std::thread::scope(|scope| {
@@ -113,5 +145,5 @@ pub fn run(args: &Args) -> Result<()> {
         kernels.map(measure).collect()
     };
     print!("{}", tables?);
-    time_compiling(&guard)
+    Ok(())
 }

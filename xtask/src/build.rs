@@ -20,6 +20,8 @@ pub fn binaries(profile: &str, arch: Arch, names: &[&str]) -> Result<PathBuf> {
 pub fn run(mut cargo: Command, profile: &str, arch: Arch, names: &[&str]) -> Result<PathBuf> {
     cargo.args(["build", "--workspace", "--profile", profile]);
     cargo.args(names.iter().flat_map(|name| ["--bin", name]));
+    // There are none, but this gives dependencies the features that the unit tests have built them with.
+    cargo.args((profile == "dev" && arch == Arch::Amd64).then_some("--examples"));
     if arch == Arch::Arm64 {
         cross_to_arm64(&mut cargo)?;
     } else if host_glibc().is_none_or(|version| version > GUEST_GLIBC) {

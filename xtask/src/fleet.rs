@@ -38,6 +38,8 @@ enum Part {
     Recovery,
     /// The role on a kernel that lacks bpf in lsm=
     Lsm,
+    /// The Ansible commands of the administrator's tutorial
+    Tutorial,
 }
 
 impl Args {
@@ -71,6 +73,12 @@ fn run_parts(args: &Args) -> Result<Tally> {
         outcome = outcome.and(report.check("the_role_adds_bpf_to_lsm_and_reboots_if_told", || {
             role::adds_bpf_to_lsm(&lab, &host)
         }));
+    }
+    if args.wants(Part::Tutorial) {
+        let mut host = lab.boot(Vm::new(Kernel::NEWEST))?;
+        host.wait_for_boot()?;
+        let follow = || role::follows_the_tutorial(&lab, &host);
+        outcome = outcome.and(report.check("the_tutorials_rollout_works_as_written", follow));
     }
     let tally = report.0.into_inner().expect("no check panics");
     // An error that no check reported came from setting one up.

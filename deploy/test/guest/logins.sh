@@ -8,9 +8,11 @@ allow_logins() {
     systemctl start ssh
 }
 
+LOGIN=(ssh -ni /run/login-key -o BatchMode=yes -o StrictHostKeyChecking=no -o LogLevel=ERROR
+    -o KexAlgorithms=curve25519-sha256 dev@127.0.0.1)
+
 log_in() {
-    ssh -ni /run/login-key -o BatchMode=yes -o StrictHostKeyChecking=no -o LogLevel=ERROR \
-        -o KexAlgorithms=curve25519-sha256 dev@127.0.0.1 "$@"
+    "${LOGIN[@]}" "$@"
 }
 
 a_login_is_guarded() {

@@ -135,6 +135,10 @@ hook! {
                 return Some(refuse_device(scope, dentry));
             }
             let (mode, flags) = (file.load_mode(), file.load_flags());
+            // Most opens are of this kind. With all of it known, it takes far fewer instructions.
+            if kind == S_IFREG && mode & FMODE_WRITE | flags & (O_TRUNC | FOR_EXEC) == 0 {
+                return Some(require(scope, dentry, false, READ, options::OPEN));
+            }
             // O_RDONLY | O_TRUNC empties a file; access mode 3 opens one for ioctls.
             let writes = mode & FMODE_WRITE != 0 || flags & O_TRUNC != 0;
             let reads = mode & (FMODE_READ | FMODE_WRITE) != FMODE_WRITE;

@@ -43,6 +43,9 @@ use hook;
 #[inline(always)]
 fn errno(outcome: Outcome) -> i32 {
     const LOWEST: i64 = -0xfff;
+    if outcome == Outcome::ALLOW {
+        return 0;
+    }
     let above_lowest = opaque((outcome.0 - LOWEST) as u64) & 0xfff;
     opaque((opaque(above_lowest) as i64 + LOWEST) as u64) as i32
 }

@@ -123,3 +123,31 @@ pub fn adds_bpf_to_lsm(lab: &Lab, host: &Host) -> Result<()> {
     host.check("bpf_was_added_to_the_other_modules")?;
     play(json!({"agent_guard_reboot": true}))?.changed(&[0])
 }
+
+/// Runs the tutorial's last `sh` block, in a copy of deploy/ that has its inventory and policy.
+pub fn follows_the_tutorial(lab: &Lab, guest: &Host) -> Result<()> {
+    let page = fs::read_to_string(host::root().join("docs/admin-tutorial.md"))?;
+    let block = |kind: &str| {
+        let (_, rest) = page.rsplit_once(&format!("```{kind}\n"))?;
+        rest.split("```").next()
+    };
+    let (inventory, script) = block("ini").zip(block("sh")).context("the tutorial has changed")?;
+    let variables = inventory.split_once("[all:vars]").context("no variables")?.1;
+    let (dir, ssh_config) = (tempfile::tempdir()?, lab.path("ssh_config"));
+    let hosts = format!("guest ansible_port={}\n[all:vars]{variables}", guest.port);
+    fs::write(dir.path().join("hosts.ini"), hosts)?;
+    fs::write(dir.path().join("team.toml"), policy()?)?;
+    fs::copy(lab.path("package.deb"), dir.path().join("agent-guard_0.1.0-1_amd64.deb"))?;
+    host::run(Command::new("cp").arg("-r").arg(deploy_dir()).arg(dir.path()))?;
+
+    let tools = host::output(&mut Command::new(deploy_dir().join("test/install-tools")))?;
+    let mut shell = Command::new("bash");
+    shell.args(["-ec", &format!("PATH={tools}/bin:$PATH\n{script}")]).stdin(Stdio::null());
+    shell.current_dir(&dir).env("HOME", dir.path()).env("LC_ALL", "C.UTF-8");
+    shell.env("ANSIBLE_SSH_ARGS", format!("-F {ssh_config:?}")).env("ANSIBLE_TIMEOUT", "300");
+    host::output(&mut shell)?;
+    let installed =
+        guest.shell("cat /etc/agent-guard/policies/team.toml; agent-guard shims list")?;
+    ensure!(installed.starts_with(&policy()?) && installed.contains("claude"), "{installed}");
+    Ok(())
+}

@@ -16,7 +16,7 @@ const UPGRADE: &str = "the_released_builds_agents_survive_the_upgrade";
 const UPGRADE_ON: Kernel = Kernel { version: "6.12", arch: Arch::Amd64 };
 
 /// They run in this order. The last removes the package.
-const CHECKS: [&str; 14] = [
+const CHECKS: [&str; 17] = [
     UPGRADE,
     "installing_starts_the_service",
     "the_unit_is_hardened",
@@ -30,14 +30,25 @@ const CHECKS: [&str; 14] = [
     "ending_a_login_ends_its_agents",
     "a_service_with_credentials_starts_guarded",
     "only_the_real_service_manager_is_exempt",
+    "the_tutorial_works_as_written",
+    "the_readme_and_the_recipes_work_as_written",
+    "the_administrators_tutorial_works_as_written",
     "the_rpm_installs_upgrades_and_goes",
 ];
 
 pub fn job(args: &Args, kernel: Kernel, extent: Extent) -> Job<'_> {
     Box::new(move || {
         let wanted = CHECKS.into_iter().filter(|name| args.matches(&format!("shipped::{name}")));
-        let runs =
-            |name| if name == UPGRADE { kernel == UPGRADE_ON } else { extent == Extent::Whole };
+        let runs = |name: &str| match name {
+            UPGRADE => kernel == UPGRADE_ON,
+            // The manual is the same on every kernel.
+            _ if name.ends_with("_as_written")
+                && kernel != args.kernel.unwrap_or(Kernel::NEWEST) =>
+            {
+                false
+            }
+            _ => extent == Extent::Whole,
+        };
         let (checks, ignored): (Vec<_>, Vec<_>) = wanted.partition(|&name| runs(name));
         for name in ignored.iter().filter(|_| extent == Extent::Whole) {
             println!("[{kernel} shipped] test shipped::{name} ... ignored");
@@ -68,8 +79,11 @@ fn run(kernel: Kernel, checks: &[&str]) -> Result<Tally> {
         payload.copy(&released::package()?, "share/released.deb")?;
     }
     payload.copy(&deploy.join("guest"), "share/checks")?;
-    payload.copy(&deploy.join("fleet.toml"), "share/fleet.toml")?;
-    payload.copy(&deploy.join("telegram.py"), "share/telegram.py")?;
+    for name in ["fleet.toml", "manual.py", "telegram.py"] {
+        payload.copy(&deploy.join(name), &format!("share/{name}"))?;
+    }
+    payload.copy(&host::root().join("README.md"), "share/README.md")?;
+    payload.copy(&host::root().join("docs/admin-tutorial.md"), "share/admin-tutorial.md")?;
 
     let place = format!("[{kernel} shipped]");
     eprintln!("==> {place} Booting a guest for {} tests", checks.len());

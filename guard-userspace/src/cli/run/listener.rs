@@ -81,15 +81,17 @@ impl Listener {
 
     fn listen(&mut self, command: i32, children: &OwnedFd) -> io::Result<Infallible> {
         let (mut tracer, mut command) = (Tracer::default(), Some(command));
+        let mut has_news = true;
         loop {
-            while let Some(info) = peek()? {
+            while has_news && let Some(info) = peek()? {
                 self.reap(&info, &mut tracer, &mut command);
             }
             let pause = tracer.release().and_then(|pause| pause.try_into().ok());
             let mut fds =
                 [PollFd::new(&self.calls, PollFlags::IN), PollFd::new(children, PollFlags::IN)];
             rustix::io::retry_on_intr(|| poll(&mut fds, pause.as_ref()))?;
-            if fds[0].revents().contains(PollFlags::IN)
+            let ready = fds.map(|it| it.revents());
+            if ready[0].contains(PollFlags::IN)
                 && let Some(call) = self.calls.receive()
             {
                 if call.kind == Kind::Exec {
@@ -98,7 +100,8 @@ impl Listener {
                 let is_done = git::serve(&self.calls, &call, self.workspace.as_deref());
                 self.calls.answer(call, is_done);
             }
-            while signals::next(children).is_some() {}
+            has_news = !ready[1].is_empty();
+            while has_news && signals::next(children).is_some() {}
         }
     }
 

@@ -1,23 +1,30 @@
 //! The sandboxes that are compared, and how each starts the work.
 
+use std::os::fd::OwnedFd;
+use std::os::unix::net::UnixStream;
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
 
 use crate::Figures;
+use crate::neighbours::{self, Neighbours};
 use crate::tree::{Tree, WORKSPACE, succeed};
+use crate::work::Part;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Contender {
     None,
-    Landlock,
-    AppArmor,
-    Bubblewrap,
     Guard,
+    /// There a listener sees each rename.
+    Repository,
+    Recording,
     ManyRules,
     Nested,
     Outside,
+    Landlock,
+    AppArmor,
+    Bubblewrap,
 }
 
 fn words(text: &str) -> Vec<String> {
@@ -40,7 +47,14 @@ fn apparmor(action: &str, program: &str) -> Result<()> {
 
 impl Contender {
     pub const PEERS: [Self; 4] = [Self::None, Self::Landlock, Self::AppArmor, Self::Bubblewrap];
-    pub const GUARDS: [Self; 4] = [Self::Guard, Self::ManyRules, Self::Nested, Self::Outside];
+    pub const GUARDS: [Self; 6] = [
+        Self::Guard,
+        Self::Repository,
+        Self::Recording,
+        Self::ManyRules,
+        Self::Nested,
+        Self::Outside,
+    ];
 
     pub fn title(self) -> &'static str {
         match self {
@@ -49,14 +63,22 @@ impl Contender {
             Self::AppArmor => "AppArmor",
             Self::Bubblewrap => "bubblewrap",
             Self::Guard => "agent-guard",
+            Self::Repository => "in a repository",
+            Self::Recording => "recording and asking there",
             Self::ManyRules => "10,000 rules",
             Self::Nested => "5 subagents deep",
             Self::Outside => "outside the guard",
         }
     }
 
+    pub fn does(self, part: Part) -> bool {
+        part == Part::Calls
+            || !matches!(self, Self::Guard | Self::ManyRules | Self::Nested | Self::Outside)
+    }
+
     fn prefix(self, tree: &Tree, program: &str) -> Result<Vec<String>> {
-        let run = |policy: &str| words(&format!("agent-guard run --policy {policy} --"));
+        let run =
+            |policy: &str| words(&format!("agent-guard run --no-checkpoint --policy {policy} --"));
         Ok(match self {
             Self::None | Self::Landlock | Self::Outside => Vec::new(),
             Self::AppArmor => words("aa-exec -p guard-bench --"),
@@ -65,23 +87,32 @@ impl Contender {
                  --symlink usr/lib /lib --symlink usr/lib64 /lib64 --dev /dev --proc /proc \
                  --bind /tmp /tmp --ro-bind {program} {program} --bind {WORKSPACE} {WORKSPACE} --"
             )),
-            Self::Guard => run("workspace"),
+            Self::Guard | Self::Repository => run("claude"),
+            Self::Recording => run(&tree.recording_policy()?),
             Self::ManyRules => run(&tree.large_policy()?),
             Self::Nested => {
                 let level =
                     |n| words(&format!("agent-guard run --subagent s{n} --policy workspace --"));
-                run("workspace").into_iter().chain((1..=5).flat_map(level)).collect()
+                run("claude").into_iter().chain((1..=5).flat_map(level)).collect()
             }
         })
     }
 
-    fn work(self, tree: &Tree, program: &str, part: &str) -> Result<Figures> {
+    fn work(self, tree: &Tree, program: &str, part: Part, daemon: Option<u32>) -> Result<Figures> {
         // Writing back what an earlier contender left must not be charged to this one.
         rustix::fs::sync();
-        let mut command = tree.command();
-        command.args(self.prefix(tree, program)?).args([program, "work", part]);
-        let output = command.args((self == Self::Landlock).then_some("--landlock")).output()?;
+        let has_agents = part == Part::Calls && Self::GUARDS.contains(&self);
+        let others = Neighbours::start(tree, if has_agents { neighbours::AGENTS } else { 0 })?;
+        let (ours, theirs) = UnixStream::pair()?;
+        let others = std::thread::spawn(move || others.serve(ours));
+        let output = (tree.command().args(self.prefix(tree, program)?))
+            .args([program, "work", if part == Part::Calls { "calls" } else { "jobs" }])
+            .args(daemon.map(|pid| pid.to_string()))
+            .args((self == Self::Landlock).then_some("--landlock"))
+            .stdin(OwnedFd::from(theirs))
+            .output()?;
         ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        others.join().ok().context("the neighbours' thread panicked")??;
         let figure = |line: &str| {
             let (name, figure) = line.split_once('\t').context("a line without a figure")?;
             Ok((name.to_owned(), figure.parse()?))
@@ -89,16 +120,17 @@ impl Contender {
         String::from_utf8(output.stdout)?.lines().map(figure).collect()
     }
 
-    pub fn measure(self, tree: &Tree, quick: bool) -> Result<Figures> {
+    pub fn measure(self, tree: &Tree, part: Part, daemon: Option<u32>) -> Result<Figures> {
         let program = std::env::current_exe()?.display().to_string();
-        let profile =
-            |action| if self == Self::AppArmor { apparmor(action, &program) } else { Ok(()) };
-        profile("--replace")?;
-        let mut figures = self.work(tree, &program, "calls")?;
-        if !quick && !matches!(self, Self::ManyRules | Self::Nested | Self::Outside) {
-            figures.extend(self.work(tree, &program, "jobs")?);
-        }
-        profile("--remove").map(|()| figures)
+        let arrange = |profile, repository| match self {
+            Self::AppArmor => apparmor(profile, &program),
+            Self::Repository | Self::Recording => tree.shell(repository),
+            _ => Ok(()),
+        };
+        arrange("--replace", "git init -q")?;
+        let work = || self.work(tree, &program, part, daemon);
+        let figures = if part == Part::Jobs { tree.with_projects(work) } else { work() }?;
+        arrange("--remove", "rm -rf .git").map(|()| figures)
     }
 }
 

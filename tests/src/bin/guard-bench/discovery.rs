@@ -45,7 +45,7 @@ pub fn report(tree: &Tree, daemon: u32) -> Result<()> {
     println!(
         "\n| in a repository of | discovery | all of `run -- true` | `git status` |\n|---|--:|--:|--:|"
     );
-    for (title, directory) in [("8 files", "small"), ("10,000 files", "repo")] {
+    for (title, directory) in [("8 files", "small"), ("10,000 files", "projects/repo")] {
         let output = command(directory).arg(std::env::current_exe()?).arg("discover").output()?;
         let discovery: f64 = String::from_utf8(output.stdout)?.trim().parse()?;
         let [run, ..] = launch(command(directory), daemon, "agent-guard run -- /usr/bin/true")?;

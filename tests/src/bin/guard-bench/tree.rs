@@ -11,7 +11,8 @@ pub const WORKSPACE: &str = "/srv/guard-bench/workspace";
 /// Outside the workspace, so that every sandbox refuses it.
 pub const SECRET: &str = "/srv/guard-bench/secret";
 pub const MANY: usize = 1000;
-pub const SOURCES: usize = 8;
+/// A file that every agent reads.
+pub const SHARED: &str = "/usr/include/linux/fs.h";
 
 /// A file of the workspace that is `depth` names from the root.
 pub fn file_at(depth: usize) -> PathBuf {
@@ -29,7 +30,7 @@ pub fn succeed(command: &mut Command) -> Result<()> {
     Ok(())
 }
 
-fn write(path: impl AsRef<Path>, text: &str) -> Result<()> {
+pub fn write(path: impl AsRef<Path>, text: &str) -> Result<()> {
     fs::create_dir_all(path.as_ref().with_file_name(""))?;
     Ok(fs::write(path, text)?)
 }
@@ -40,42 +41,71 @@ pub struct Tree {
 }
 
 impl Tree {
-    pub fn make(user: &str, for_jobs: bool) -> Result<Self> {
+    pub fn make(user: &str) -> Result<Self> {
         ensure!(!fs::exists(ROOT)?, "{ROOT} is in the way");
         let tree = Self { user: user.to_owned() };
         let files = [4, 8, 40].map(file_at).into_iter().chain((0..MANY).map(one_of_many));
         files.chain([SECRET.into()]).try_for_each(|file| write(file, "text\n"))?;
-        if for_jobs {
-            eprintln!("making a repository of 10,000 files");
-            Self::make_projects()?;
-        }
         succeed(Command::new("chown").args(["-R", user, ROOT]))?;
         Ok(tree)
     }
 
-    fn make_projects() -> Result<()> {
-        for number in 0..10_000 {
+    /// Makes a repository of `count` files in `directory` of the workspace.
+    pub fn repository(&self, directory: &str, count: usize) -> Result<()> {
+        eprintln!("making a repository of {count} files");
+        for number in 0..count {
             let name = format!("part{}/module{}/file{number}.txt", number / 1000, number / 50);
-            write(format!("{WORKSPACE}/repo/{name}"), &"one line of text\n".repeat(60))?;
+            write(format!("{WORKSPACE}/{directory}/{name}"), &"one line of text\n".repeat(60))?;
         }
-        let headers =
-            ["stdio", "stdlib", "string", "unistd"].map(|it| format!("#include <{it}.h>\n"));
-        for number in 0..SOURCES {
-            let name = if number == 0 { "main".to_owned() } else { format!("f{number}") };
-            let body =
-                "char *s = strdup(\"x\"); printf(\"%s %d\", s, getpid()); free(s); return 0;";
-            let source = format!("{}int {name}(void) {{ {body} }}\n", headers.concat());
-            write(format!("{WORKSPACE}/c/s{number}.c"), &source)?;
-        }
-        let objects: Vec<_> = (0..SOURCES).map(|number| format!("s{number}.o")).collect();
-        let makefile = format!("CFLAGS = -O2\napp: {}\n\t$(CC) -o $@ $^\n", objects.join(" "));
-        write(format!("{WORKSPACE}/c/Makefile"), &makefile)?;
-        let script = "tar -cf ../sources.tar part0 && git init -q && git add . \
-            && git -c user.name=bench -c user.email=bench@example.com commit -qm files";
-        succeed(Command::new("sh").args(["-c", script]).current_dir(format!("{WORKSPACE}/repo")))
+        succeed(Command::new("chown").args([
+            "-R",
+            &self.user,
+            &format!("{WORKSPACE}/{directory}"),
+        ]))?;
+        self.shell(&format!(
+            "cd {directory}; git init -q; git config core.preloadIndex false; git add .
+            git -c user.name=bench -c user.email=bench@example.com commit -qm files"
+        ))
     }
 
-    /// A policy file that is `workspace` with 10,000 more rules.
+    /// Moves the jobs' projects into the workspace or out of it. In there, their repository gives
+    /// each run a listener, and their files are searched at each launch.
+    pub fn show_projects(&self, is_shown: bool) -> Result<()> {
+        let (inside, outside) = (format!("{WORKSPACE}/projects"), format!("{ROOT}/projects"));
+        Ok(if is_shown { fs::rename(outside, inside) } else { fs::rename(inside, outside) }?)
+    }
+
+    /// Runs `work` with the projects, and with a new ext4 for their output. On a used one, the
+    /// search for free inodes would cost more than any sandbox.
+    pub fn with_projects<T>(&self, work: impl FnOnce() -> Result<T>) -> Result<T> {
+        let (image, out) = (format!("{ROOT}/image"), format!("{WORKSPACE}/projects/out"));
+        let as_root = |script: String| succeed(Command::new("sh").args(["-ec", &script]));
+        self.show_projects(true)?;
+        as_root(format!(
+            "test -e /dev/loop-control || modprobe loop; truncate -s 1G {image}; mkfs.ext4 -q {image}
+            mount -o loop,noinit_itable {image} {out}; chown {} {out}",
+            self.user
+        ))?;
+        let result = work();
+        as_root(format!("umount {out}; rm {image}"))?;
+        self.show_projects(false).and(result)
+    }
+
+    pub fn shell(&self, script: &str) -> Result<()> {
+        succeed(self.command().args(["bash", "-ec", script]))
+    }
+
+    /// A policy file that records everything, and has the kernel read every command's words.
+    pub fn recording_policy(&self) -> Result<String> {
+        let file = format!("{ROOT}/recording.toml");
+        write(
+            &file,
+            "version = 1\nextends = ['claude', 'record']\nask.command = ['git push *']\n",
+        )?;
+        Ok(file)
+    }
+
+    /// A policy file that is `claude` with 10,000 more rules.
     pub fn large_policy(&self) -> Result<String> {
         let rule =
             |number| format!("\"${{workspace}}/private/team{}/item{number}/**\",\n", number % 100);
@@ -83,7 +113,7 @@ impl Tree {
         let file = format!("{ROOT}/large.toml");
         write(
             &file,
-            &format!("version = 1\nextends = [\"workspace\"]\n[deny]\nread = [\n{rules}]\n"),
+            &format!("version = 1\nextends = [\"claude\"]\n[deny]\nread = [\n{rules}]\n"),
         )?;
         Ok(file)
     }

@@ -4,18 +4,19 @@ use std::ffi::CString;
 use std::fs;
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
-use std::os::fd::IntoRawFd;
+use std::os::fd::{AsFd, IntoRawFd};
 use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::process::Command;
 use std::time::Instant;
 
 use anyhow::Result;
 use rustix::fs::{Mode, OFlags};
 
+use crate::neighbours;
 use crate::tree::{self, MANY, file_at, one_of_many, succeed};
 
-#[derive(Clone, Copy, clap::ValueEnum)]
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
 pub enum Part {
     Calls,
     Jobs,
@@ -52,6 +53,20 @@ fn open(path: &CString) -> Result<()> {
     Ok(())
 }
 
+/// Prints the median of opens, before each of which the neighbours do as `wish` says.
+fn time_among(name: &str, wish: u8, path: &CString) -> Result<()> {
+    let mut line = fs::File::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+    let mut sample = |_| {
+        line.write_all(&[wish]).and_then(|()| line.read_exact(&mut [0]))?;
+        let start = Instant::now();
+        open(path).map(|()| start.elapsed())
+    };
+    let mut samples = (0..101).map(&mut sample).collect::<Result<Vec<_>>>()?;
+    samples.sort();
+    println!("{name}\t{}", samples[50].as_nanos());
+    Ok(())
+}
+
 fn file_calls() -> Result<()> {
     for depth in [4, 8, 40] {
         let path = c_path(file_at(depth))?;
@@ -59,10 +74,18 @@ fn file_calls() -> Result<()> {
     }
     let many = (0..MANY).map(|number| c_path(one_of_many(number))).collect::<Result<Vec<_>>>()?;
     time("the same, 8 deep, 1,000 files", 5, MANY, |number| open(&many[number % MANY]))?;
+    time_among(
+        "the same, while another process renames",
+        neighbours::RENAME,
+        &c_path(file_at(8))?,
+    )?;
+    time_among("the same in /usr, among 16 agents", neighbours::OPEN, &c_path(tree::SHARED)?)?;
 
     let names = ["one", "two"].map(|name| file_at(8).with_file_name(name));
-    time("create and unlink", 5, 200, |_| {
-        Ok(fs::write(&names[0], "").and(fs::remove_file(&names[0]))?)
+    // On ext4 the time depends on which inodes were freed lately.
+    let file = "/dev/shm/guard-bench";
+    time("create and unlink, on tmpfs", 5, 200, |_| {
+        Ok(fs::write(file, "").and(fs::remove_file(file))?)
     })?;
     fs::write(&names[0], "")?;
     let rename = |number: usize| Ok(fs::rename(&names[number % 2], &names[1 - number % 2])?);
@@ -92,23 +115,9 @@ fn other_calls() -> Result<()> {
     })
 }
 
-fn jobs() -> Result<()> {
-    let shell =
-        |script: &str| succeed(Command::new("sh").args(["-c", script]).stdout(Stdio::null()));
-    // The first run refreshes the index.
-    time("`git status`, 10,000 files", 3, 1, |_| {
-        shell("git -C repo -c core.preloadIndex=false status")
-    })?;
-    time("`grep -r`, 10,000 files", 2, 1, |_| shell("grep -rc absent repo/part*; test $? = 1"))?;
-    // Nothing is removed: ext4 would then search past the freed inodes, at the next contender's cost.
-    let unpack = |_| shell("tar -C $(mktemp -dp .) -xf sources.tar");
-    time("unpack 1,000 files", 3, 1, unpack)?;
-    time("a C build", 2, 1, |_| shell("make -B -C c"))
-}
-
-pub fn run(part: Part) -> Result<()> {
+pub fn run(part: Part, daemon: Option<u32>) -> Result<()> {
     match part {
         Part::Calls => file_calls().and_then(|()| other_calls()),
-        Part::Jobs => jobs(),
+        Part::Jobs => crate::jobs::run(daemon),
     }
 }
