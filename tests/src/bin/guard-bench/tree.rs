@@ -57,11 +57,8 @@ impl Tree {
             let name = format!("part{}/module{}/file{number}.txt", number / 1000, number / 50);
             write(format!("{WORKSPACE}/{directory}/{name}"), &"one line of text\n".repeat(60))?;
         }
-        succeed(Command::new("chown").args([
-            "-R",
-            &self.user,
-            &format!("{WORKSPACE}/{directory}"),
-        ]))?;
+        let top = directory.split('/').next().unwrap_or(directory);
+        succeed(Command::new("chown").args(["-R", &self.user, &format!("{WORKSPACE}/{top}")]))?;
         self.shell(&format!(
             "cd {directory}; git init -q; git config core.preloadIndex false; git add .
             git -c user.name=bench -c user.email=bench@example.com commit -qm files"
