@@ -51,7 +51,7 @@ fn a_harness_gets_its_preset_and_cannot_edit_its_settings() {
         let agent = Agent::new(&scratch);
         let run = |script: &str| agent.command(&[&program, script]).ran();
 
-        run(&format!("touch edited ~/.{name}/state && mkdir -p .openclaw planted")).ok();
+        run(&format!(": >~/.{name}/state && touch edited && mkdir -p .openclaw planted")).ok();
         run(&format!("echo x > {settings}")).fails();
         run(&format!("mv ~/.{name}/state {settings}")).fails();
         run(&format!("ln -s $PWD/planted {project_settings}")).fails();

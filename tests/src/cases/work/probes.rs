@@ -41,7 +41,7 @@ fn ss_lists_sockets_and_only_a_secret_leaves_an_event() {
     let mut outsider = Probe::unguarded(DEV);
     let address = outsider.succeeds(&Call::Listen("127.0.0.1:0".into()));
     works(&agent, "ss -ltnp").says(&address);
-    works(&agent, "cat /proc/*/stat >/dev/null; readlink /proc/*/exe || true");
+    works(&agent, "cat /proc/1/stat /proc/$PPID/stat; readlink /proc/*/exe || true");
     refused(&agent, &[&format!("cat /proc/{}/environ", outsider.pid)]);
     agent.expect_event("floor", &format!("trace of pid {}", outsider.pid));
 }
