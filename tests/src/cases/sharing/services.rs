@@ -45,7 +45,7 @@ fn services_and_workers_hold_no_privilege() {
     assert_unprivileged(sh("pgrep -nx -U dev guard-resolve").parse().unwrap(), DEV.uid);
 
     let (mut run, compiler) =
-        stop_a_compiler(&mut Agent::new(&scratch).rules(&wildcards(41)).command(&["true"]));
+        stop_a_compiler(&mut Agent::new(&scratch).rules(&wildcards(600)).command(&["true"]));
     assert_unprivileged(compiler, NOBODY);
     assert_neighbour_is_served();
     signal(compiler, Signal::CONT);
@@ -90,7 +90,7 @@ fn a_killed_worker_allows_nothing() {
     let scratch = Scratch::new();
     scratch.write(".env", "secret");
     let agent =
-        Agent::new(&scratch).rules(&wildcards(42).replace("read = [", "read = ['**/.env', "));
+        Agent::new(&scratch).rules(&wildcards(601).replace("read = [", "read = ['**/.env', "));
     let leak = || agent.command(&["sh", "-c", "touch started; cp .env copy"]);
     // The controller tries twice.
     let (mut run, first) = stop_a_compiler(&mut leak());
