@@ -30,7 +30,7 @@ const GROUPS: [(&str, &str); 20] = [
     ("harness::real::real_openclaw", "slow-clock"),
     ("harness::", "agents"),
     ("subagents::", "agents"),
-    ("differential::", "work"),
+    ("differential::", "stress"),
     ("learn::", "work"),
     ("work::", "work"),
     ("cpython::", "stress"),
@@ -49,6 +49,20 @@ const SHORT: &[&str] = &["smoke::"];
 const CORE: &[&str] =
     &["smoke::", "cache::", "exec::", "floor::", "mounts::", "moves::", "network::", "paths::"];
 
+/// Slow groups that are about presets, tools and the daemon more than about the kernel.
+const USERSPACE: &[&str] = &[
+    "allow::",
+    "commands::assistant::",
+    "cpython::",
+    "floods::hundreds",
+    "learn::",
+    "names::clients::",
+    "personal::",
+    "sharing::",
+    "undo::",
+    "work::",
+];
+
 /// Whether the case belongs to this guest, and was asked for.
 fn is_selected(case: &Case) -> bool {
     let filter = setting("FILTER").unwrap_or_default();
@@ -66,6 +80,8 @@ fn is_ignored(case: &Case) -> bool {
         Some("nothing") => false,
         Some("short") => is_among(SHORT),
         Some("core") => is_among(CORE),
+        // A case that the oldest kernel can't run has no other place.
+        Some("kernel") => !is_among(USERSPACE) || case.needs.linux > (6, 1),
         _ => true,
     };
     let is_too_old = setting("KERNEL").is_some_and(|version| {

@@ -31,7 +31,8 @@ pub struct Args {
     /// How much of the suite to run on it
     #[arg(long, requires = "kernel")]
     extent: Option<Extent>,
-    /// Also boot the arm64 kernels, for which everything is built once more
+    /// Run the whole suite on the newest kernel too, and boot the arm64 kernels, for which
+    /// everything is built once more
     #[arg(long, conflicts_with = "kernel")]
     all: bool,
     #[arg(long, conflicts_with = "unit_only")]
@@ -54,6 +55,7 @@ impl Args {
             return vec![(kernel, self.extent.unwrap_or(most))];
         }
         let extent = |kernel: Kernel| match kernel.arch {
+            Arch::Amd64 if kernel == Kernel::NEWEST && !self.all => Extent::Kernel,
             Arch::Amd64 if [Kernel::OLDEST, Kernel::NEWEST].contains(&kernel) => Extent::Whole,
             Arch::Arm64 if !self.all => Extent::Nothing,
             Arch::Arm64 if kernel.version == Kernel::NEWEST.version => Extent::Core,

@@ -15,6 +15,8 @@ use crate::{host, released};
 const UPGRADE: &str = "the_released_builds_agents_survive_the_upgrade";
 const UPGRADE_ON: Kernel = Kernel { version: "6.12", arch: Arch::Amd64 };
 
+const RPM: &str = "the_rpm_installs_upgrades_and_goes";
+
 /// They run in this order. The last removes the package.
 const CHECKS: [&str; 17] = [
     UPGRADE,
@@ -33,7 +35,7 @@ const CHECKS: [&str; 17] = [
     "the_tutorial_works_as_written",
     "the_readme_and_the_recipes_work_as_written",
     "the_administrators_tutorial_works_as_written",
-    "the_rpm_installs_upgrades_and_goes",
+    RPM,
 ];
 
 pub fn job(args: &Args, kernel: Kernel, extent: Extent) -> Job<'_> {
@@ -41,16 +43,11 @@ pub fn job(args: &Args, kernel: Kernel, extent: Extent) -> Job<'_> {
         let wanted = CHECKS.into_iter().filter(|name| args.matches(&format!("shipped::{name}")));
         let runs = |name: &str| match name {
             UPGRADE => kernel == UPGRADE_ON,
-            // The manual is the same on every kernel.
-            _ if name.ends_with("_as_written")
-                && kernel != args.kernel.unwrap_or(Kernel::NEWEST) =>
-            {
-                false
-            }
-            _ => extent == Extent::Whole,
+            _ if name.ends_with("_as_written") || name == RPM => extent == Extent::Whole,
+            _ => extent >= Extent::Kernel,
         };
         let (checks, ignored): (Vec<_>, Vec<_>) = wanted.partition(|&name| runs(name));
-        for name in ignored.iter().filter(|_| extent == Extent::Whole) {
+        for name in ignored.iter().filter(|_| extent >= Extent::Kernel) {
             println!("[{kernel} shipped] test shipped::{name} ... ignored");
         }
         let tally = if checks.is_empty() { Tally::default() } else { run(kernel, &checks)? };

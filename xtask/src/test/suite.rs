@@ -21,6 +21,8 @@ pub enum Extent {
     Short,
     /// Files, programs, the network and the floor
     Core,
+    /// All but the slow tests of presets, tools and the daemon
+    Kernel,
     Whole,
 }
 
@@ -87,7 +89,7 @@ fn in_guest(
 
     let place = format!("[{kernel} {guest}]");
     // Where most of the suite is left out, the count says enough.
-    for name in ignored.iter().filter(|_| extent == Extent::Whole) {
+    for name in ignored.iter().filter(|_| extent >= Extent::Kernel) {
         println!("{place} test {name} ... ignored");
     }
     if cases.is_empty() {

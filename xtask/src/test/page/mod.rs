@@ -25,7 +25,7 @@ pub fn job(args: &Args, kernel: Kernel, extent: Extent) -> Job<'_> {
         );
         // The page is the same on every kernel.
         if wanted.is_empty()
-            || extent != Extent::Whole
+            || extent < Extent::Kernel
             || kernel != args.kernel.unwrap_or(Kernel::NEWEST)
         {
             return Ok(Tally { ignored: wanted.len(), ..Tally::default() });
