@@ -35,6 +35,9 @@ struct Record<const N: usize> {
     file: Dentry,
     start: u32,
     sequence: u32,
+    /// As in the request.
+    text: u64,
+    text_length: u8,
 }
 
 impl<const N: usize> Record<N> {
@@ -132,13 +135,11 @@ impl<const N: usize> Record<N> {
     }
 
     #[inline(always)]
-    fn fill(&mut self, request: &AccessRequest) -> Option<()> {
+    fn begin(&mut self, request: &AccessRequest, serial: u32) {
         self.head = Report {
             time: now(),
             detail: request.detail.into(),
-            scope: ScopeRef::at(request.slot).map_or(0, |scope| scope.fixed().serial),
-            pid: pids::current(),
-            uid: aya_ebpf::helpers::bpf_get_current_uid_gid() as u32,
+            scope: serial,
             layers: request.ruling.deny,
             flags: request.flags,
             op: request.op,
@@ -146,9 +147,18 @@ impl<const N: usize> Record<N> {
             reason: request.reason,
             ..Report::default()
         };
-        if request.file != Dentry::NONE {
-            self.head.target_device = self.push_path(request.file)?;
-            let filesystem = request.file.super_block()?;
+        (self.file, self.text, self.text_length) =
+            (request.file, request.text, request.text_length);
+    }
+
+    /// Adds the process and the texts to what `begin` wrote.
+    #[inline(always)]
+    fn fill(&mut self) -> Option<()> {
+        self.head.pid = pids::current();
+        self.head.uid = aya_ebpf::helpers::bpf_get_current_uid_gid() as u32;
+        if self.file != Dentry::NONE {
+            self.head.target_device = self.push_path(self.file)?;
+            let filesystem = self.file.super_block()?;
             self.head.target_filesystem = key_of(filesystem, filesystem.magic()?)?;
         }
         self.head.target_end = self.head.text_end;
@@ -156,15 +166,30 @@ impl<const N: usize> Record<N> {
             self.head.exe_device = self.push_path(program).unwrap_or(0);
         }
         self.head.exe_end = self.head.text_end;
-        if request.flags & flag::COMMAND != 0 {
-            self.push_command(Binprm(request.text))?;
-        } else if request.text_length != 0 {
-            let (to, from) = (self.room()?, request.text as *const c_void);
+        let length = self.text_length;
+        if self.head.flags & flag::COMMAND != 0 {
+            self.push_command(Binprm(self.text))?;
+        } else if length != 0 {
+            let (to, from) = (self.room()?, self.text as *const c_void);
             // SAFETY: as in `push_piece`.
-            unsafe { helper::bpf_probe_read_kernel(to, request.text_length.into(), from) };
-            self.head.text_end += u32::from(request.text_length);
+            unsafe { helper::bpf_probe_read_kernel(to, length.into(), from) };
+            self.head.text_end += u32::from(length);
         }
         Some(())
+    }
+}
+
+// From Linux 7.1 on, the verifier goes through a function again for each chain of calls that hands
+// it a pointer into the stack. These two end hundreds of chains, so they get only the record.
+global! {
+    guard_fill_small as fn fill_small(record: &mut Record<SMALL_PAYLOAD>) -> u32, or 0, {
+        u32::from(record.fill().is_some())
+    }
+}
+
+global! {
+    guard_fill_large as fn fill_large(record: &mut Record<LARGE_PAYLOAD>) -> u32, or 0, {
+        u32::from(record.fill().is_some())
     }
 }
 
@@ -178,7 +203,11 @@ fn is_record(request: &AccessRequest) -> bool {
 }
 
 #[inline(always)]
-fn send<const N: usize>(request: &AccessRequest) -> u32 {
+fn send<const N: usize>(
+    request: &AccessRequest,
+    serial: u32,
+    fill: impl Fn(&mut Record<N>) -> u32,
+) -> u32 {
     let entry = match is_record(request) {
         true => RECORDS.reserve_untyped::<Record<N>>(0),
         false => REPORTS.reserve_untyped::<Record<N>>(0),
@@ -186,7 +215,8 @@ fn send<const N: usize>(request: &AccessRequest) -> u32 {
     let Some(mut entry) = entry else { return NO_ROOM };
     // SAFETY: the ring's memory is initialised, and any bytes are a valid record.
     let record = unsafe { entry.assume_init_mut() };
-    if record.fill(request).is_none() {
+    record.begin(request, serial);
+    if fill(record) == 0 {
         record.head.flags |= flag::TRUNCATED;
     }
     if N < LARGE_PAYLOAD && record.head.flags & flag::TRUNCATED != 0 {
@@ -222,57 +252,46 @@ fn has_turn(ring: *const c_void, size: u32, crowded: Word, window: Word) -> bool
 }
 
 #[inline(always)]
-fn send_in_either_size(request: &mut AccessRequest) -> bool {
-    match send_small(request) {
-        TOO_SMALL => send_large(request) == SENT,
+fn may_send(request: &AccessRequest, agent_slot: u32) -> Option<bool> {
+    Some(if is_record(request) {
+        let (tally, ring) = (RECORD_TALLIES.get_ptr_mut(agent_slot)?, (&raw const RECORDS).cast());
+        has_turn(ring, RECORD_RING_BYTES, word!(tally, crowded), word!(tally, window))
+    } else {
+        let (tally, ring) = (TALLIES.get_ptr_mut(agent_slot)?, (&raw const REPORTS).cast());
+        has_turn(ring, RING_BYTES, word!(tally, crowded), word!(tally, window))
+    })
+}
+
+#[inline(always)]
+fn send_in_either_size(request: &AccessRequest, serial: u32) -> bool {
+    match send(request, serial, fill_small) {
+        TOO_SMALL => send(request, serial, fill_large) == SENT,
         result => result == SENT,
     }
 }
 
 #[inline(always)]
-fn send_report(request: &mut AccessRequest, agent_slot: u32) -> Option<()> {
-    let (tally, ring) = (TALLIES.get_ptr_mut(agent_slot)?, (&raw const REPORTS).cast());
-    let may = has_turn(ring, RING_BYTES, word!(tally, crowded), word!(tally, window));
-    (may && send_in_either_size(request)).then_some(())
-}
-
-#[inline(always)]
-fn send_record(request: &mut AccessRequest, agent_slot: u32) -> Option<()> {
-    let (tally, ring) = (RECORD_TALLIES.get_ptr_mut(agent_slot)?, (&raw const RECORDS).cast());
-    if has_turn(ring, RECORD_RING_BYTES, word!(tally, crowded), word!(tally, window))
-        && send_in_either_size(request)
-    {
-        word!(tally, sent).increment();
-        return Some(());
+fn count(request: &AccessRequest, agent_slot: u32, is_sent: bool) -> Option<()> {
+    match (is_record(request), is_sent) {
+        (true, true) => word!(RECORD_TALLIES.get_ptr_mut(agent_slot)?, sent).increment(),
+        (true, false) => {
+            word!(RECORD_TALLIES.get_ptr_mut(agent_slot)?, lost).increment();
+            word!(RECORD_TALLIES.get_ptr_mut(0)?, lost).increment();
+        }
+        (false, true) => {}
+        (false, false) => word!(CONTROL.get_ptr_mut(0)?, lost).increment(),
     }
-    word!(tally, lost).increment();
-    word!(RECORD_TALLIES.get_ptr_mut(0)?, lost).increment();
-    None
-}
-
-global! {
-    guard_send_small as fn send_small(request: &mut AccessRequest) -> u32, or NO_ROOM, {
-        send::<SMALL_PAYLOAD>(request)
-    }
-}
-
-global! {
-    guard_send_large as fn send_large(request: &mut AccessRequest) -> u32, or NO_ROOM, {
-        send::<LARGE_PAYLOAD>(request)
-    }
+    Some(())
 }
 
 global! {
     /// Returns 0 if the report was lost.
     guard_report as pub fn report(request: &mut AccessRequest) -> u32, or NO_ROOM, {
-        let agent_slot = ScopeRef::at(request.slot).map_or(0, |scope| scope.fixed().agent_slot);
-        if is_record(request) {
-            return u32::from(send_record(request, agent_slot).is_some());
-        }
-        let is_sent = send_report(request, agent_slot).is_some();
-        if !is_sent && let Some(control) = CONTROL.get_ptr_mut(0) {
-            word!(control, lost).increment();
-        }
+        let (agent_slot, serial) = ScopeRef::at(request.slot)
+            .map_or((0, 0), |scope| (scope.fixed().agent_slot, scope.fixed().serial));
+        let is_sent =
+            may_send(request, agent_slot) == Some(true) && send_in_either_size(request, serial);
+        count(request, agent_slot, is_sent);
         u32::from(is_sent)
     }
 }
