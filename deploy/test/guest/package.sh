@@ -74,7 +74,8 @@ start_keeper() {
 
 the_released_builds_agents_survive_the_upgrade() {
     dpkg --install /usr/local/share/released.deb
-    install -m 644 /usr/local/share/fleet.toml /etc/agent-guard/policies/
+    # The release has no [record], which is the file's last table.
+    sed '/^\[record\]/,$d' /usr/local/share/fleet.toml >/etc/agent-guard/policies/fleet.toml
     fails guarded asker -- cat /srv/asked
     eventually answer_the_request
     start_prober
