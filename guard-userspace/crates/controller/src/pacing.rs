@@ -1,4 +1,4 @@
-//! Slows down a user who floods the controller, but only while another user wants it too.
+//! Slows down a user who floods the controller, but only while a lighter user wants it too.
 //!
 //! Taking users in turn isn't enough on a busy machine: a controller that never sleeps waits for the
 //! CPU like any other hog, and then so does everybody who calls it.
@@ -9,8 +9,9 @@ use std::time::{Duration, Instant};
 
 use crate::sync::{Turns, lock};
 
-/// In each window, a user has this much of the controller's time at full speed.
+/// What each user has cost the controller is halved this often.
 const WINDOW: Duration = Duration::from_secs(1);
+/// Up to this cost, a user is served at full speed.
 const BURST: Duration = Duration::from_millis(50);
 /// After that, each piece of work is followed by a pause of this many times its length.
 const PAUSE_FACTOR: u32 = 9;
@@ -18,34 +19,50 @@ const LONGEST_PAUSE: Duration = Duration::from_millis(10);
 /// About what serving a request or a look-up costs, in all threads and processes.
 const CALL_COST: Duration = Duration::from_micros(300);
 
+#[derive(Default)]
 struct Usage {
-    window: Instant,
     spent: Duration,
     last_call: Option<Instant>,
 }
 
+impl Usage {
+    fn is_calling(&self) -> bool {
+        self.last_call.is_some_and(|it| it.elapsed() < WINDOW)
+    }
+}
+
+/// All users share one window, so that their costs can be compared.
+struct Ledger {
+    window: Instant,
+    users: HashMap<u32, Usage>,
+}
+
+impl Ledger {
+    fn age(&mut self) {
+        let windows = self.window.elapsed().div_duration_f32(WINDOW) as u32;
+        if windows > 0 {
+            self.window = Instant::now();
+            self.users.retain(|_, usage| {
+                usage.spent /= 2_u32.saturating_pow(windows);
+                usage.spent > CALL_COST || usage.is_calling()
+            });
+        }
+    }
+}
+
 pub struct Pacer {
-    users: Mutex<HashMap<u32, Usage>>,
+    ledger: Mutex<Ledger>,
     calls: Turns,
 }
 
 impl Default for Pacer {
     fn default() -> Self {
-        Self { users: Mutex::default(), calls: Turns::new(1) }
+        let ledger = Ledger { window: Instant::now(), users: HashMap::new() };
+        Self { ledger: ledger.into(), calls: Turns::new(1) }
     }
 }
 
 impl Pacer {
-    fn with<T>(&self, uid: u32, change: impl FnOnce(&mut Usage) -> T) -> T {
-        let mut users = lock(&self.users);
-        let usage = users.entry(uid).or_insert(Usage {
-            window: Instant::now(),
-            spent: Duration::ZERO,
-            last_call: None,
-        });
-        change(usage)
-    }
-
     /// Waits until a request or a look-up of this user's may be served. The event loop starts on one
     /// for each user in each of its rounds.
     pub async fn admit(&self, uid: u32) {
@@ -58,31 +75,19 @@ impl Pacer {
     }
 
     fn note_call(&self, uid: u32) {
-        self.with(uid, |usage| usage.last_call = Some(Instant::now()));
+        lock(&self.ledger).users.entry(uid).or_default().last_call = Some(Instant::now());
     }
 
     /// Counts work that was done for a user. Returns how long to pause before doing more.
     pub fn charge(&self, uid: u32, cost: Duration) -> Option<Duration> {
-        let spent = self.with(uid, |usage| {
-            if usage.window.elapsed() > WINDOW {
-                // A flood that goes on gets no new burst.
-                (usage.window, usage.spent) = (Instant::now(), (usage.spent / 2).min(BURST));
-            }
-            usage.spent += cost;
-            usage.spent
-        });
-        let waits = |(&other, usage): (&u32, &Usage)| {
-            other != uid && usage.last_call.is_some_and(|it| it.elapsed() < WINDOW)
-        };
-        (spent > BURST && lock(&self.users).iter().any(waits))
+        let mut ledger = lock(&self.ledger);
+        ledger.age();
+        let usage = ledger.users.entry(uid).or_default();
+        usage.spent += cost;
+        let spent = usage.spent;
+        let waits = |other: &Usage| other.spent < spent && other.is_calling();
+        (spent > BURST && ledger.users.values().any(waits))
             .then(|| LONGEST_PAUSE.min(PAUSE_FACTOR * cost))
-    }
-
-    /// Forgets users who have been quiet.
-    pub fn expire(&self) {
-        lock(&self.users).retain(|_, usage| {
-            usage.last_call.unwrap_or(usage.window).max(usage.window).elapsed() < 2 * WINDOW
-        });
     }
 }
 
@@ -98,5 +103,22 @@ mod tests {
         pacer.note_call(1001);
         assert_eq!(pacer.charge(1000, 2 * BURST), Some(LONGEST_PAUSE));
         assert_eq!(pacer.charge(1001, BURST / 2), None);
+    }
+
+    #[test]
+    fn a_busy_user_never_pauses_for_a_busier_one() {
+        let pacer = Pacer::default();
+        [1000, 1001].into_iter().for_each(|uid| pacer.note_call(uid));
+        assert_eq!(pacer.charge(1000, 10 * BURST), Some(LONGEST_PAUSE));
+        assert_eq!(pacer.charge(1001, 2 * BURST), None);
+    }
+
+    #[test]
+    fn a_flood_that_has_ended_is_forgotten() {
+        let pacer = Pacer::default();
+        pacer.charge(1000, 10 * BURST);
+        lock(&pacer.ledger).window -= 5 * WINDOW;
+        pacer.note_call(1001);
+        assert_eq!(pacer.charge(1000, CALL_COST), None);
     }
 }

@@ -231,7 +231,6 @@ impl Handle {
     async fn tick(&self) {
         self.shared.resolvers.expire();
         self.shared.resolvers.copies.free_unused().await;
-        self.shared.pacer.expire();
         self.shared.page_readers.expire();
         self.lock().events.expire();
         if let Err(error) = self.sweep_agents().await {
