@@ -23,6 +23,8 @@ pub const MAX_FILESYSTEMS: u32 = 16_384;
 pub const MAX_EXECS: u32 = 16_384;
 /// Processes that are an agent's own at one time, over all agents. Any further one is a child.
 pub const MAX_MARKS: u32 = 32_768;
+/// One user's share of those, besides the processes that were launched.
+pub const USER_MARKS: u64 = 2048;
 /// Listening sockets remembered for `self`. The least recently used are forgotten.
 pub const MAX_LISTENERS: u32 = 8192;
 /// File and connect approvals in force at one time, over all agents.

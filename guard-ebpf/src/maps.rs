@@ -50,6 +50,9 @@ pub static LAUNCHING: HashMap<u64, u8, 1024> = HashMap::new();
 /// By the address of a process's main task.
 #[btf_map]
 pub static MARKS: HashMap<u64, Mark, { MAX_MARKS as usize }> = HashMap::new();
+/// The entries of `MARKS`, by their [`Mark::account`] less one.
+#[btf_map]
+pub static MARK_COUNTS: Array<u64, { Mark::ACCOUNTS as usize }> = Array::new();
 #[btf_map]
 pub static GRANTS: HashMap<GrantKey, Grant, { MAX_GRANTS as usize }, ON_DEMAND> = HashMap::new();
 /// To the address of the `struct sock`.
@@ -86,9 +89,16 @@ pub struct Mark {
     /// The agent's serial.
     pub agent: u32,
     /// Not 0 for the process that was launched, which stays the agent's own whatever it runs.
-    pub launched: u16,
+    pub launched: u8,
     /// Not 0 if the file of its latest execve(2) is one of the agent's programs.
-    pub runs_program: u16,
+    pub runs_program: u8,
+    /// Whose share it counts against. 0 for one that root made.
+    pub account: u16,
+}
+
+impl Mark {
+    /// Users whose ids differ by a multiple of this prime have one share between them.
+    pub const ACCOUNTS: u32 = 16_381;
 }
 
 /// An address of the wildcard kind is all zeros, IPv4-mapped for an IPv4 socket.
@@ -168,10 +178,15 @@ impl Word {
         found == old
     }
 
-    /// Adds one atomically. The BPF target has no atomic read-modify-write in `core`.
+    /// Adds atomically. The BPF target has no atomic read-modify-write in `core`.
+    #[inline(always)]
+    pub fn add(self, change: i64) {
+        // SAFETY: as in `get`.
+        unsafe { core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) self.0, in(reg) change) }
+    }
+
     #[inline(always)]
     pub fn increment(self) {
-        // SAFETY: as in `get`.
-        unsafe { core::arch::asm!("lock *(u64 *)({} + 0) += {}", in(reg) self.0, in(reg) 1_u64) }
+        self.add(1);
     }
 }

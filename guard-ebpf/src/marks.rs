@@ -2,13 +2,15 @@
 //!
 //! The launched process has a mark, and a fork inherits one. A fork loses it by running any file
 //! but one of the agent's programs, and nothing in a scope can make a mark. So whatever goes wrong
-//! here, such as a full map, leaves a child.
+//! here, such as a full map or a used-up share, leaves a child.
 
+use aya_ebpf::helpers::bpf_get_current_uid_gid;
+use guard_common::limits::USER_MARKS;
 use guard_common::maps::mark_request;
 use guard_common::table::{State, Table, record};
 
 use crate::kernel::{Task, global};
-use crate::maps::{BoundTable, MARKS, Mark};
+use crate::maps::{BoundTable, MARK_COUNTS, MARKS, Mark, Word, lookup};
 use crate::request::AccessRequest;
 use crate::scope::ScopeRef;
 
@@ -42,23 +44,53 @@ pub fn is_shielded(scope: ScopeRef, target: Task) -> bool {
         && !is_own(scope.slot)
 }
 
+/// Account 0 has no count.
+#[inline(always)]
+fn count_of(account: u16) -> Option<Word> {
+    MARK_COUNTS.get_ptr_mut(u32::from(account.checked_sub(1)?)).map(Word)
+}
+
+#[inline(always)]
+fn count(account: u16, change: i64) {
+    if let Some(count) = count_of(account) {
+        count.add(change);
+    }
+}
+
+/// `None` if there was no room.
+#[inline(always)]
+fn store(task: Task, mark: &Mark) -> Option<()> {
+    let replaced = lookup(&MARKS, &task.0).map_or(0, |old| old.account);
+    MARKS.insert(task.0, mark, 0).ok()?;
+    count(mark.account, 1);
+    count(replaced, -1);
+    Some(())
+}
+
 /// Returns whether there was room.
 #[inline(always)]
 pub fn set(scope: ScopeRef, task: Task, launched: bool) -> bool {
-    let mark = Mark { agent: scope.agent(), launched: launched.into(), runs_program: 0 };
-    MARKS.insert(task.0, mark, 0).is_ok()
+    let launched = launched.into();
+    store(task, &Mark { agent: scope.agent(), launched, runs_program: 0, account: 0 }).is_some()
 }
 
 #[inline(always)]
 pub fn forget(task: Task) {
-    let _ = MARKS.remove(task.0);
+    if let Some(mark) = lookup(&MARKS, &task.0)
+        && MARKS.remove(task.0).is_ok()
+    {
+        count(mark.account, -1);
+    }
 }
 
 /// Called for a new process, and not for a new thread.
 #[inline(always)]
 pub fn pass_on(scope: ScopeRef, child: Task) {
     if is_own(scope.slot) {
-        set(scope, child, false);
+        let account = (bpf_get_current_uid_gid() as u32 % Mark::ACCOUNTS + 1) as u16;
+        if count_of(account).is_some_and(|count| count.get() < USER_MARKS) {
+            store(child, &Mark { agent: scope.agent(), launched: 0, runs_program: 0, account });
+        }
     }
 }
 
@@ -90,7 +122,7 @@ global! {
             mark.runs_program = (is_program(request) == Some(true)).into();
             // A thread that execs becomes the main task.
             if task.leader().is_some_and(|leader| leader.0 != task.0) {
-                let _ = MARKS.insert(task.0, *mark, 0);
+                store(task, mark);
             }
         }
         0

@@ -1,8 +1,10 @@
 //! What one user takes, or waits for, is that user's own trouble.
 
-use std::io::Read;
+use std::io::{BufRead, BufReader, Read};
 use std::net::TcpStream;
 use std::process::Stdio;
+
+use guard_common::limits::USER_MARKS;
 
 use super::*;
 use crate::support::daemon::CONTROL_SOCKET;
@@ -10,6 +12,7 @@ use crate::support::daemon::CONTROL_SOCKET;
 cases!(
     only_the_run_on_a_dead_mount_waits_and_it_names_the_path,
     only_the_user_whose_share_is_used_up_is_refused,
+    endless_forks_take_no_private_rights_from_another_user,
     a_flood_does_not_rotate_other_users_events_away,
     idle_connections_to_the_metrics_are_capped_and_closed,
 );
@@ -69,6 +72,35 @@ fn only_the_user_whose_share_is_used_up_is_refused() {
     assert_exhausted("connections");
     hog.finish();
     wait_until("the connections to be given back", || agent.sh("true").status == 0);
+}
+
+fn endless_forks_take_no_private_rights_from_another_user() {
+    // A process keeps its mark until it is reaped.
+    const FORKS: &str = r#"use POSIX; $| = 1;
+        fork or _exit(!open(F, "<token")) for 1 .. $ARGV[0];
+        print "forked\n"; <STDIN>;
+        $own += $? == 0 while wait > 0;
+        print "$own\n""#;
+    Daemon::shared();
+    let scratch = Scratch::new();
+    scratch.write("token", "secret");
+    let agent = Agent::new(&scratch).rules("[private]\nread = ['${workspace}/token']");
+    let mut run = agent.command(&["perl", "-e", FORKS, &(USER_MARKS + 20).to_string()]);
+    let mut run = run.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+    let mut lines = BufReader::new(run.stdout.take().unwrap()).lines().map(Result::unwrap);
+    assert_eq!(lines.next().unwrap(), "forked");
+
+    agent.sh("true <token").ok();
+    agent.sh("(true <token); exit").fails();
+    let other = neighbour();
+    other.sh("(true <.env); exit").fails();
+    let event = other.expect_event("read", &format!("{}/.env", other.workspace));
+    assert_eq!(event.process.as_deref(), Some("agent"));
+
+    run.wait().unwrap();
+    let own: u64 = lines.next().unwrap().parse().unwrap();
+    assert!((USER_MARKS - 20..=USER_MARKS).contains(&own), "{own}");
+    wait_until("the marks to be given back", || agent.sh("(true <token); exit").status == 0);
 }
 
 fn a_flood_does_not_rotate_other_users_events_away() {
