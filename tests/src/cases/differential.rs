@@ -91,6 +91,18 @@ fn plant(scratch: &Scratch, random: &mut Random) -> Vec<String> {
     paths.into_iter().rev().collect()
 }
 
+/// A few generated policies have too many wildcards to compile.
+fn fitting_agent(scratch: &Scratch, random: &mut Random) -> Agent {
+    loop {
+        let agent = Agent::new(scratch).rules(&random.tables());
+        let ran = agent.sh("true");
+        if ran.status == 0 {
+            return agent;
+        }
+        ran.exits(125).says("automaton is too large");
+    }
+}
+
 fn attempt(op: &str, path: &str) -> Call {
     match (op, path.ends_with('/')) {
         ("read", true) => Call::List(path.into()),
@@ -113,7 +125,7 @@ fn the_kernel_agrees_with_explain_on_generated_paths() {
         let mut random = Random::new(seed);
         let scratch = Scratch::at("/srv/differential");
         let paths = plant(&scratch, &mut random);
-        let agent = Agent::new(&scratch).rules(&random.tables());
+        let agent = fitting_agent(&scratch, &mut random);
         // The thousands of denials on standard error would bury a failure's message.
         let mut run = agent.command(Probe::ARGV);
         run.stderr(std::process::Stdio::null());
