@@ -139,26 +139,25 @@ fn the_listener_does_no_more_than_the_presets_rule_withholds() {
     let (config, lock) = (scratch.path(".git/config"), scratch.path(".git/config.lock"));
     let before = scratch.read(&config);
     let harmless = before.clone() + "[user]\n\tname = secret\n";
-    let c_rename =
-        Call::Syscall(libc::SYS_rename, vec![Arg::Text(lock.clone()), Arg::Text(config.clone())]);
+    let rename = Call::Rename(lock.clone(), config.clone());
 
     // The lock must be the agent's own file, and no way to another.
     let mut probe = agent.probe();
     scratch.symlink(&lock, &scratch.write("~/private", &harmless));
-    probe.is_denied(&c_rename);
+    probe.is_denied(&rename);
     by_hand(&scratch, "rm .git/config.lock; ln ~/private .git/config.lock");
-    probe.is_denied(&c_rename);
+    probe.is_denied(&rename);
     by_hand(&scratch, "rm .git/config.lock");
     scratch.write(&lock, &harmless);
 
     let own_deny = "version = 1\nextends = ['workspace']\ndeny.write = ['${git_dir}/config']";
-    Agent::new(&scratch).policy(own_deny).probe().is_denied(&c_rename);
+    Agent::new(&scratch).policy(own_deny).probe().is_denied(&rename);
     let subagent =
         [&["agent-guard", "run", "--subagent", "s", "--policy", "read-only", "--"], Probe::ARGV]
             .concat();
-    Probe::start(agent.command(&subagent)).is_denied(&c_rename);
+    Probe::start(agent.command(&subagent)).is_denied(&rename);
     assert_eq!(scratch.read(&config), before);
-    probe.succeeds(&c_rename);
+    probe.succeeds(&rename);
     assert_eq!(scratch.read(&config), harmless);
 }
 
