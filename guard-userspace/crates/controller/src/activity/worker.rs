@@ -27,8 +27,6 @@ use crate::sync::lock;
 
 /// After the first record, others gather for this long, so that a build wakes the thread seldom.
 const GATHER: Duration = Duration::from_millis(20);
-/// Writing to the files costs as much as several records, so it waits this long unless somebody asks.
-const WRITE_TIME: Duration = Duration::from_millis(250);
 /// Repeats within this time become one record.
 const FOLD_TIME: Duration = Duration::from_secs(5);
 /// Records that are described before the ring is emptied again.
@@ -52,7 +50,6 @@ pub struct Worker<S> {
     queue: Queue<Item>,
     folds: Folds,
     folds_due: Option<Instant>,
-    flush_due: Option<Instant>,
     log: config::Log,
     bus: EventBus,
     journals: Journals,
@@ -105,7 +102,6 @@ impl<S: Sources> Worker<S> {
             queue: Queue::with_room(USER_BYTES),
             folds: Folds::default(),
             folds_due: None,
-            flush_due: None,
             log: config.activity.clone(),
             bus: EventBus::without_journal(Log::sparing(
                 config.activity.clone(),
@@ -121,24 +117,20 @@ impl<S: Sources> Worker<S> {
         // SAFETY: the ring lives until this function ends.
         let ring = unsafe { BorrowedFd::borrow_raw(self.ring.as_raw_fd()) };
         while !self.is_stopped {
-            let due = self.folds_due.into_iter().chain(self.flush_due).min();
-            let until_due = due.map(|due| due.saturating_duration_since(Instant::now()));
+            let until_due = self.folds_due.map(|due| due.saturating_duration_since(Instant::now()));
             wait(&[alarm.as_fd(), ring], until_due);
             wait(&[alarm.as_fd()], Some(GATHER));
             loop {
                 let _ = rustix::io::read(alarm, &mut [0; 8]);
                 // Whatever was recorded before a message was sent is queued before it is acted on.
                 let messages = Vec::from_iter(inbox.try_iter());
-                let is_asked = !messages.is_empty();
                 self.collect();
                 messages.into_iter().for_each(|message| self.obey(message));
-                let (is_idle, now) = (self.work(), Instant::now());
-                if self.folds_due.is_some_and(|due| due <= now) {
+                let is_idle = self.work();
+                if self.folds_due.is_some_and(|due| due <= Instant::now()) {
                     self.close_all_folds();
                 }
-                if is_asked || *self.flush_due.get_or_insert(now + WRITE_TIME) <= now {
-                    self.flush();
-                }
+                self.flush();
                 if is_idle {
                     break;
                 }
@@ -271,7 +263,6 @@ impl<S: Sources> Worker<S> {
     }
 
     fn flush(&mut self) {
-        self.flush_due = None;
         self.bus.flush();
         lock(&self.figures).log_errors = self.bus.log_errors();
         self.journals.flush(|slot, lines| self.tallies.count_lost(slot, lines));
