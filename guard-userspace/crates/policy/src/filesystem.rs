@@ -56,5 +56,8 @@ pub fn locate<'a>(filesystems: &'a [Filesystem], path: &Path) -> Option<(&'a Fil
 }
 
 fn rebase(path: &Path, from: &Path, to: &Path) -> Option<PathBuf> {
-    Some(to.components().chain(path.strip_prefix(from).ok()?.components()).collect())
+    let rest = path.strip_prefix(from).ok()?;
+    let mut name = PathBuf::with_capacity(to.as_os_str().len() + 1 + rest.as_os_str().len());
+    name.extend(to.components().chain(rest.components()));
+    Some(name)
 }

@@ -166,7 +166,7 @@ impl<S: Sources> Worker<S> {
     fn obey(&mut self, message: Message) {
         match message {
             Message::Begin(agent, uid, run) => self.journals.begin(agent, uid, &run),
-            Message::Record(event) => self.publish(*event),
+            Message::Record(event) => self.publish(event.into()),
             Message::End(source, time) => {
                 self.sources.forget(source.serial);
                 if source.serial == source.agent {
@@ -228,16 +228,16 @@ impl<S: Sources> Worker<S> {
         if report.has(flag::LINKED) || self.folds.count(source.agent, &report) {
             return;
         }
-        let Some(event) = source.describe(&report) else { return };
+        let Some(event) = source.describe(&report).map(Arc::new) else { return };
         self.folds_due.get_or_insert_with(|| Instant::now() + FOLD_TIME);
-        let is_full = self.folds.open(source.agent, &report, &event);
+        let is_full = self.folds.open(source.agent, &report, event.clone());
         self.publish(event);
         if is_full {
             self.close_folds(source.agent);
         }
     }
 
-    fn publish(&mut self, event: Event) {
+    fn publish(&mut self, event: Arc<Event>) {
         let role = if event.subagent.is_some() { "subagent" } else { "agent" };
         let labels = [&*event.agent, &event.policy, &event.op, role].map(str::to_owned);
         let mut figures = lock(&self.figures);
@@ -253,7 +253,7 @@ impl<S: Sources> Worker<S> {
     }
 
     fn close_folds(&mut self, agent: u32) {
-        self.folds.close(agent).into_iter().for_each(|(_, event)| self.publish(event));
+        self.folds.close(agent).into_iter().for_each(|(_, event)| self.publish(event.into()));
     }
 
     fn close_all_folds(&mut self) {

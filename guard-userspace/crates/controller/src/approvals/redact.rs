@@ -134,10 +134,12 @@ fn secret_start(previous: &str, word: &str, short_option: Option<(&str, bool)>) 
 }
 
 fn has_clue(text: &str) -> bool {
-    let text = text.to_ascii_lowercase();
-    let starts = |at: &[u8]| {
-        CLUES.iter().any(|it| it.as_bytes()[0] == at[0] && at.starts_with(it.as_bytes()))
-    };
+    static BY_FIRST_BYTE: LazyLock<[Vec<&[u8]>; 256]> = LazyLock::new(|| {
+        let clues = CLUES.map(str::as_bytes).into_iter();
+        std::array::from_fn(|byte| clues.clone().filter(|it| usize::from(it[0]) == byte).collect())
+    });
+    let (text, clues) = (text.to_ascii_lowercase(), &*BY_FIRST_BYTE);
+    let starts = |at: &[u8]| clues[usize::from(at[0])].iter().any(|it| at.starts_with(it));
     text.contains(char::is_whitespace) || (0..text.len()).any(|at| starts(&text.as_bytes()[at..]))
 }
 

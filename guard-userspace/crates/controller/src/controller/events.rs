@@ -11,7 +11,7 @@ use crate::events::{Snapshot, Subscription};
 
 impl Controller {
     /// Sends on an event of a scope. The log has it after the next flush.
-    pub(super) fn publish(&mut self, serial: u32, event: Event) {
+    pub(super) fn publish(&mut self, serial: u32, event: impl Into<Arc<Event>>) {
         self.events.publish(self.scopes.get(serial).map_or(&[], |scope| &scope.lineage), event);
     }
 

@@ -167,7 +167,8 @@ impl Controller {
                 handle.lock().close_folds(agent);
             });
         }
-        let is_full = self.reports.folds.open(agent, report, &event);
+        let event = Arc::new(event);
+        let is_full = self.reports.folds.open(agent, report, event.clone());
         self.publish(serial, event);
         if is_full {
             self.close_folds(agent);

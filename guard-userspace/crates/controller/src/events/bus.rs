@@ -103,8 +103,8 @@ impl EventBus {
 
     /// Sends on an event of the scope with this lineage, which is empty if the scope has ended.
     /// The log has the event after the next flush.
-    pub fn publish(&mut self, lineage: &[u32], event: Event) {
-        let event = Arc::new(event);
+    pub fn publish(&mut self, lineage: &[u32], event: impl Into<Arc<Event>>) {
+        let event = event.into();
         self.log.push(&event);
         self.journal.iter().for_each(|journal| journal.send(&event));
         for (uid, filter, sender) in &self.followers {

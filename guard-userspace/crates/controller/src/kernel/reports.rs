@@ -1,7 +1,7 @@
 //! Reads the records of the ring buffer.
 
-use std::ffi::OsStr;
-use std::os::unix::ffi::OsStrExt;
+use std::ffi::OsString;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::path::PathBuf;
 
 use guard_common::report::{Reason, Report};
@@ -26,12 +26,18 @@ pub struct Decoded<'a> {
 
 /// The path within a filesystem, from names that run upwards.
 fn path(names: &[u8]) -> PathBuf {
-    let mut path = PathBuf::from("/");
-    for name in names.split(|&byte| byte == 0).rev().filter(|name| !name.is_empty()) {
-        // Only an NFS export has a slash.
-        path.push(export_path(name).unwrap_or(OsStr::from_bytes(name).as_ref()));
+    let mut downwards = names.rsplit(|&byte| byte == 0).filter(|name| !name.is_empty()).peekable();
+    // Only an NFS export has a slash, and it comes first.
+    let export = downwards.next_if(|name| name.contains(&b'/')).and_then(export_path);
+    let mut path = Vec::with_capacity(names.len() + 1);
+    path.extend_from_slice(export.map_or(b"/", |it| it.as_os_str().as_bytes()));
+    for name in downwards {
+        if path.last() != Some(&b'/') {
+            path.push(b'/');
+        }
+        path.extend_from_slice(name);
     }
-    path
+    OsString::from_vec(path).into()
 }
 
 impl<'a> Decoded<'a> {
