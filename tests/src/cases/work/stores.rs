@@ -8,6 +8,7 @@ use serde_json::json;
 use super::*;
 
 cases!(SLOW => npm_obeys_its_settings_and_their_token_stays_hidden);
+cases!(an_unpacked_package_moves_to_buns_cache_and_no_secret_does);
 cases!(SLOW.since(6, 12).if_set("SLOW") =>
     real_pnpm_bun_and_corepack_use_their_stores,
     real_uvx_poetry_and_pre_commit_use_their_stores,
@@ -72,6 +73,17 @@ fn npm_obeys_its_settings_and_their_token_stays_hidden() {
     let grant = scratch.write("~/grant.toml", "version = 1\nallow.read = ['~/.npmrc']");
     works(&agent.flags(&["--with", &grant]), "test -z \"$NPM_CONFIG_USERCONFIG\"; cat ~/.npmrc")
         .says("hunter2");
+}
+
+fn an_unpacked_package_moves_to_buns_cache_and_no_secret_does() {
+    let (scratch, agent) = developer();
+    let (cache, mut probe) = (scratch.mkdir("~/.bun/install/cache"), agent.probe());
+    let (unpacked, other) = ("/tmp/.ee2bdfd7579a94fd-2.local", "/tmp/.deploy-2.local");
+    by_hand(&scratch, &format!("mkdir {unpacked} {other}; touch {other}/.env"));
+    probe.fails(&Call::Rename(other.into(), unpacked.into()), &[Errno::XDEV]);
+    probe.fails(&Call::Rename(other.into(), format!("{cache}/other")), &[Errno::XDEV]);
+    probe.succeeds(&Call::Rename(unpacked.into(), format!("{cache}/local")));
+    by_hand(&scratch, &format!("rm -r {other}"));
 }
 
 fn real_pnpm_bun_and_corepack_use_their_stores() {
