@@ -245,21 +245,23 @@ fn real_openclaw_edits_and_its_subagent_is_named() {
     scratch.write("~/.openclaw/openclaw.json", config.to_string());
     scratch.symlink("~/bin/openclaw", &format!("{OPENCLAW}/openclaw.mjs"));
     // That Node looks for its settings where it was installed, on the host.
-    let path = "PATH=~/bin:/usr/local/node/bin:$PATH OPENSSL_CONF=/dev/null";
-    sh(&format!("{path} node {OPENCLAW}/scripts/postinstall-bundled-plugins.mjs"));
-    shell(DEV, &format!("{path} agent-guard hook openclaw --install")).ran().ok();
+    let path = format!("{}:/usr/local/node/bin:/usr/local/bin:/usr/bin", scratch.path("~/bin"));
+    let env = format!("PATH={path} OPENSSL_CONF=/dev/null");
+    sh(&format!("{env} node {OPENCLAW}/scripts/postinstall-bundled-plugins.mjs"));
+    shell(DEV, &format!("{env} agent-guard hook openclaw --install")).ran().ok();
 
-    let agent = agent(&scratch, "openclaw", &model, "subagent");
+    let agent = (agent(&scratch, "openclaw", &model, "subagent").env("PATH", &path))
+        .env("OPENSSL_CONF", "/dev/null")
+        .env("SHELL", "/bin/bash");
     let message =
         json!({"model": "openclaw", "messages": [{"role": "user", "content": MAIN_TASK}]});
     let script = format!(
-        "export {path} SHELL=/bin/bash
-         openclaw gateway run --port 8112 &
-         until curl -sf 127.0.0.1:8112/readyz; do kill -0 $!; sleep 10; done
-         curl -sS 127.0.0.1:8112/v1/chat/completions -H 'Authorization: Bearer t' --json '{message}'
-         wait"
+        "until curl -sf 127.0.0.1:8112/readyz; do sleep 10; done
+         curl -sS 127.0.0.1:8112/v1/chat/completions -H 'Authorization: Bearer t' --json '{message}'"
     );
-    let mut gateway = agent.command(&["bash", "-ec", &script]).spawn().unwrap();
+    let mut gateway =
+        agent.command(&["openclaw", "gateway", "run", "--port", "8112"]).spawn().unwrap();
+    let mut client = shell(DEV, &script).spawn().unwrap();
     // Under emulation the start alone outlasts `wait_until`. The case's time-out ends this.
     while !model.heard_by_subagent().contains("tool_result") {
         assert_eq!(gateway.try_wait().unwrap(), None, "the gateway has ended");
@@ -267,6 +269,7 @@ fn real_openclaw_edits_and_its_subagent_is_named() {
     }
     guard(DEV, &["kill", &agent.id]).ok();
     gateway.wait().unwrap();
+    client.wait().unwrap();
 
     let id = expect_subagent_denial(&agent, &scratch, &model.heard_by_subagent());
     let uuid = id.strip_prefix("main/").expect("the subagent isn't below its agent");
