@@ -91,8 +91,8 @@ fn plant(scratch: &Scratch, random: &mut Random) -> Vec<String> {
     paths.into_iter().rev().collect()
 }
 
-/// A few generated policies have too many wildcards to compile.
-fn fitting_agent(scratch: &Scratch, random: &mut Random) -> Agent {
+/// A few generated policies have too many wildcards to compile. `spare` more may be drawn for those.
+fn fitting_agent(scratch: &Scratch, random: &mut Random, spare: &mut u64) -> Agent {
     loop {
         let agent = Agent::new(scratch).rules(&random.tables());
         let ran = agent.sh("true");
@@ -100,6 +100,7 @@ fn fitting_agent(scratch: &Scratch, random: &mut Random) -> Agent {
             return agent;
         }
         ran.exits(125).says("automaton is too large");
+        *spare = spare.checked_sub(1).expect("too many generated policies don't compile");
     }
 }
 
@@ -121,11 +122,13 @@ fn the_kernel_agrees_with_explain_on_generated_paths() {
     Daemon::shared();
     let (mut allowed, mut denied) = (0u32, 0u32);
     let mut wrong = Vec::new();
-    for seed in 1..=size("DIFFERENTIAL_POLICIES", 2) {
+    let policies = size("DIFFERENTIAL_POLICIES", 2);
+    let mut spare = policies / 10;
+    for seed in 1..=policies {
         let mut random = Random::new(seed);
         let scratch = Scratch::at("/srv/differential");
         let paths = plant(&scratch, &mut random);
-        let agent = fitting_agent(&scratch, &mut random);
+        let agent = fitting_agent(&scratch, &mut random, &mut spare);
         // The thousands of denials on standard error would bury a failure's message.
         let mut run = agent.command(Probe::ARGV);
         run.stderr(std::process::Stdio::null());
