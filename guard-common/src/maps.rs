@@ -23,7 +23,7 @@ pub const PINNED: [&str; 15] = [
 ];
 
 /// Pinned too, but the layout is whole without them: a missing one is made empty.
-pub const PINNED_OPTIONAL: [&str; 13] = [
+pub const PINNED_OPTIONAL: [&str; 14] = [
     "MARKS",
     "MARK_COUNTS",
     "RECORDS",
@@ -32,7 +32,8 @@ pub const PINNED_OPTIONAL: [&str; 13] = [
     "NOTE_COUNTS",
     "LINKED",
     "MAKERS",
-    "LISTEN_TALLIES",
+    "MORE_TALLIES",
+    "ROUTES",
     "WRITERS",
     "HELD_FILES",
     "HELD_FILTER",
@@ -138,8 +139,8 @@ pub struct Scope {
     pub binding: Binding,
     /// Set once a process here has been held, so that other scopes skip the look-up in `HELD`.
     pub holds: u64,
-    /// The loopback port to which this scope's DNS goes, or 0.
-    pub dns_port: u64,
+    /// As [`Ports::to_word`] gives them.
+    pub ports: u64,
     /// In an agent's slot: until when, on the boot clock, an `override` lasts.
     pub override_until: u64,
     /// The slot of the agent that this is, or is below.
@@ -160,6 +161,24 @@ impl Scope {
     pub const LEFT: u32 = 1;
 }
 
+/// The loopback ports to which a scope's traffic is redirected. Each is 0 if there is none.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
+pub struct Ports {
+    pub dns: u16,
+    pub gateway: u16,
+}
+
+impl Ports {
+    pub const fn from_word(word: u64) -> Self {
+        Self { dns: word as u16, gateway: (word >> 16) as u16 }
+    }
+
+    pub const fn to_word(self) -> u64 {
+        self.dns as u64 | (self.gateway as u64) << 16
+    }
+}
+
 /// A value of `TALLIES`, at an agent's slot.
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -172,13 +191,13 @@ pub struct Tally {
 
 impl Tally {
     pub const COUNTERS: usize = 2 * Op::ALL.len() * Verdict::REPORTED.len();
-    /// The counters that a tally holds itself. The rest, which are for `listen`, are a [`ListenTally`].
+    /// The counters that a tally holds itself. Those from `listen` on are a [`MoreTally`].
     pub const IN_PLACE: usize = 2 * Op::Listen as usize * Verdict::REPORTED.len();
 
     pub const fn index(subagent: bool, op: u8, verdict: u8) -> usize {
         let (subagent, listen) = (subagent as usize, Op::Listen as usize);
-        let row = if op as usize == listen {
-            2 * listen + subagent
+        let row = if op as usize >= listen {
+            2 * op as usize + subagent
         } else {
             subagent * listen + op as usize
         };
@@ -186,8 +205,8 @@ impl Tally {
     }
 }
 
-/// A value of `LISTEN_TALLIES`, at an agent's slot.
-pub type ListenTally = [u64; Tally::COUNTERS - Tally::IN_PLACE];
+/// A value of `MORE_TALLIES`, at an agent's slot.
+pub type MoreTally = [u64; Tally::COUNTERS - Tally::IN_PLACE];
 
 /// A value of `RECORD_TALLIES`, at an agent's slot. Slot 0 counts the machine's losses, and as
 /// `handled`, the reports that have left the other ring and aren't in the log.
@@ -230,6 +249,7 @@ pub struct Grant {
 
 /// An address as the table and `ADMISSIONS` see it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct Endpoint {
     /// IPv6, or IPv4-mapped, in network order.
@@ -313,10 +333,15 @@ pub struct Admission {
     /// Layers with a rule that denies the name on these ports, and [`Self::private`] ones.
     pub deny: Layers,
     /// Layers that ask about every address, by a rule like `*:443`, and have had their answer.
+    /// It may also have [`Self::GATEWAY`].
     pub approved: Layers,
 }
 
 impl Admission {
+    /// A bit of `approved` that no layer has: the connection goes through the gateway even if its
+    /// address is allowed.
+    pub const GATEWAY: Layers = 1 << 15;
+
     /// From the bits of the ceiling and the agent to two that no layer has.
     const PRIVATE_SHIFT: u32 = 13;
 
@@ -349,16 +374,22 @@ impl Admission {
     }
 }
 
-/// A value of `REDIRECTS`, under the cookie of a socket whose DNS went to the controller.
+/// A value of `REDIRECTS`, under the cookie of a socket that was sent to the resolver or the gateway.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize, serde::Deserialize))]
 #[repr(C)]
 pub struct Redirect {
     /// The server that the client meant.
     pub server: Endpoint,
-    /// The controller's port, in network order.
-    pub port: u32,
-    /// The process that asked.
+    /// Where it went, in network order.
+    pub port: u16,
+    /// For the gateway: the scope's slot, plus [`Self::OWN`] for the agent's own process.
+    pub caller: u16,
     pub pid: u32,
+}
+
+impl Redirect {
+    pub const OWN: u16 = 1 << 15;
 }
 
 /// A value of `HELD`, under the pid of a process that has no rights until it is released.

@@ -47,10 +47,13 @@ pub enum Op {
     Command = 5,
     Floor = 6,
     Listen = 7,
+    /// This and the next are the gateway's. No program judges them.
+    Request = 8,
+    Push = 9,
 }
 
 impl Op {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 10] = [
         Self::Read,
         Self::Write,
         Self::Delete,
@@ -59,6 +62,8 @@ impl Op {
         Self::Command,
         Self::Floor,
         Self::Listen,
+        Self::Request,
+        Self::Push,
     ];
 
     pub const fn name(self) -> &'static str {
@@ -71,6 +76,8 @@ impl Op {
             Self::Command => "command",
             Self::Floor => "floor",
             Self::Listen => "listen",
+            Self::Request => "request",
+            Self::Push => "push",
         }
     }
 }

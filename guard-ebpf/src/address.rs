@@ -1,17 +1,20 @@
 //! Judges the peer of a connect or a send.
 
-use guard_common::maps::{Admission, AdmissionKey, Endpoint};
+use guard_common::maps::{Admission, AdmissionKey, Endpoint, Redirect};
 use guard_common::report::{Reason, flag};
 use guard_common::table::{State, Table, tag};
 use guard_common::verdict::{Op, Right};
 
-use crate::dns;
 use crate::feed::Feed;
-use crate::kernel::{Dentry, IPPROTO_TCP, IPPROTO_UDP, Sock, global, now, offset, read};
+use crate::kernel::{
+    Dentry, IPPROTO_MPTCP, IPPROTO_TCP, IPPROTO_UDP, Sock, Task, global, now, offset, read,
+};
 use crate::listeners;
-use crate::maps::{ADMISSIONS, BoundTable, RESERVED_PORTS, lookup};
+use crate::maps::{ADMISSIONS, BoundTable, RESERVED_PORTS, ROUTES, lookup};
 use crate::marks::is_own;
 use crate::path_state::PathState;
+use crate::pids;
+use crate::redirect::DNS_PORT;
 use crate::request::{AccessRequest, Outcome, options, right};
 use crate::scope::{Membership, ScopeRef};
 use crate::walk::walk;
@@ -36,7 +39,10 @@ pub struct Connection {
     sock: Sock,
     endpoint: Endpoint,
     /// Not 0 for a send, and 0 for a connect.
-    is_sending: u32,
+    is_sending: u8,
+    /// Not 0 if a name has settled some layer's objection, and if the gateway must see it in any case.
+    is_by_name: u8,
+    is_inspected: u16,
 }
 
 /// What host name rules say about `endpoint`.
@@ -56,7 +62,7 @@ impl Connection {
     #[inline(always)]
     pub fn new(scope: ScopeRef, sock: Sock, endpoint: Endpoint, is_sending: bool) -> Self {
         let request = AccessRequest::new(scope, scope.binding(), Op::Connect, Reason::Internal);
-        Self { request, sock, endpoint, is_sending: is_sending.into() }
+        Self { request, sock, endpoint, is_sending: is_sending.into(), is_by_name: 0, is_inspected: 0 }
     }
 
     #[inline(always)]
@@ -72,7 +78,39 @@ impl Connection {
                 return self.request.decide().as_error(Outcome::ECONNREFUSED);
             }
         }
-        self.request.decide()
+        self.request.decide().and_then(|| match route(self) {
+            0 => Outcome::ECONNREFUSED,
+            _ => Outcome::ALLOW,
+        })
+    }
+
+    /// Tells the cgroup programs where an allowed connection goes. `None` if it can't go on.
+    #[inline(always)]
+    fn route(&self) -> Option<()> {
+        const HTTPS: u16 = 443_u16.to_be();
+        let slot = self.request.slot;
+        let gateway = ScopeRef::at(slot)?.ports().gateway;
+        if gateway == 0 {
+            return Some(());
+        }
+        let (protocol, is_inspected) = (self.sock.protocol()?, self.is_inspected != 0);
+        let needs_gateway = is_inspected || self.is_by_name != 0;
+        if !matches!(protocol, IPPROTO_TCP | IPPROTO_MPTCP) {
+            // QUIC would go round the gateway. Its clients fall back to TCP.
+            let may_be_quic = is_inspected || needs_gateway && self.endpoint.port == HTTPS;
+            return (!may_be_quic).then_some(());
+        }
+        let mut route = Redirect { server: self.endpoint, port: 0, caller: 0, pid: 0 };
+        if needs_gateway {
+            // Without a controller, anybody could listen at the gateway's port.
+            if protocol != IPPROTO_TCP || pids::controller() == 0 {
+                return None;
+            }
+            let own = if is_own(slot) { Redirect::OWN } else { 0 };
+            (route.port, route.caller) = (gateway.to_be(), slot as u16 | own);
+            route.pid = pids::current();
+        }
+        ROUTES.insert(Task::current().0, route, 0).ok()
     }
 
     /// The kernel takes an address of zeros for the socket's own, or else for loopback.
@@ -92,8 +130,8 @@ impl Connection {
     #[inline(always)]
     fn evaluate(&mut self) -> Option<bool> {
         let (protocol, port) = (self.sock.protocol()?, self.endpoint.port);
-        let by_name = ScopeRef::at(self.request.slot)?.dns_port() != 0;
-        if by_name && port == dns::PORT && matches!(protocol, IPPROTO_TCP | IPPROTO_UDP) {
+        let by_name = ScopeRef::at(self.request.slot)?.ports().dns != 0;
+        if by_name && port == DNS_PORT && matches!(protocol, IPPROTO_TCP | IPPROTO_UDP) {
             // The cgroup programs send it to the controller instead.
             return Some(false);
         }
@@ -166,13 +204,23 @@ global! {
 
 global! {
     guard_settle_by_name as fn settle_by_name(connection: &mut Connection) -> u32, or 0, {
-        if let Some(scope) = ScopeRef::at(connection.request.slot).filter(|it| it.dns_port() != 0)
+        if let Some(scope) = ScopeRef::at(connection.request.slot).filter(|it| it.ports().dns != 0)
             && let Some(admission) = admission(scope, connection.endpoint)
         {
             let is_own = admission.is_private() && is_own(scope.slot);
-            connection.request.ruling = admission.for_process(is_own).apply(connection.request.ruling);
+            let by_address = connection.request.ruling;
+            connection.request.ruling = admission.for_process(is_own).apply(by_address);
+            let settled = by_address.objectors() & (admission.allow | admission.approved);
+            connection.is_by_name = u8::from(settled != 0);
+            connection.is_inspected = admission.approved & Admission::GATEWAY;
         }
         0
+    }
+}
+
+global! {
+    guard_route as fn route(connection: &mut Connection) -> u32, or 0, {
+        u32::from(connection.route().is_some())
     }
 }
 

@@ -7,7 +7,7 @@ use guard_common::verdict::{APPROVABLE, Layers, Op, Verdict, overridden};
 
 use crate::kernel::{Task, global, now, opaque};
 use crate::launch;
-use crate::maps::{GRANTS, LISTEN_TALLIES, TALLIES, Word, lookup};
+use crate::maps::{GRANTS, MORE_TALLIES, TALLIES, Word, lookup};
 use crate::marks::is_own;
 use crate::report::report;
 use crate::request::{AccessRequest, Outcome, options};
@@ -78,7 +78,7 @@ fn count(request: &AccessRequest, scope: ScopeRef) -> Option<()> {
     } else {
         let index = opaque(index - Tally::IN_PLACE as u64) as usize;
         // SAFETY: entries of an array are never freed.
-        &raw mut *unsafe { &mut *LISTEN_TALLIES.get_ptr_mut(slot)? }.get_mut(index)?
+        &raw mut *unsafe { &mut *MORE_TALLIES.get_ptr_mut(slot)? }.get_mut(index)?
     };
     Word(counter).increment();
     Some(())

@@ -28,7 +28,7 @@ pub static SCOPES: Array<Scope, { MAX_SCOPES as usize + 1 }, SHARED> = Array::ne
 #[btf_map]
 pub static TALLIES: Array<Tally, { MAX_SCOPES as usize + 1 }, SHARED> = Array::new();
 #[btf_map]
-pub static LISTEN_TALLIES: Array<ListenTally, { MAX_SCOPES as usize + 1 }, SHARED> = Array::new();
+pub static MORE_TALLIES: Array<MoreTally, { MAX_SCOPES as usize + 1 }, SHARED> = Array::new();
 #[btf_map]
 pub static TABLES: ArrayOfMaps<Cells, { MAX_TABLES as usize }> = ArrayOfMaps::new();
 /// From `s_dev` to table key. An entry dies with its superblock, since device numbers are reused.
@@ -92,6 +92,9 @@ pub static RESERVED_PORTS: HashMap<u32, u8, { 2 * MAX_SCOPES as usize }, ON_DEMA
 /// By socket cookie.
 #[btf_map]
 pub static REDIRECTS: LruHashMap<u64, Redirect, 8192> = LruHashMap::new();
+/// By task address: where its latest TCP connection is to go. A `port` of 0 means straight to the server.
+#[btf_map]
+pub static ROUTES: LruHashMap<u64, Redirect, 8192> = LruHashMap::new();
 
 /// What is known of an exec before its point of no return.
 #[derive(Clone, Copy)]

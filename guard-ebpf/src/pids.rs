@@ -63,8 +63,9 @@ pub fn take_at_exit(task: Task) -> Option<u32> {
     task.has_run()?.then(|| task.thread_id())?
 }
 
+/// The running controller, or 0.
 #[inline(always)]
-fn controller() -> u64 {
+pub fn controller() -> u64 {
     CONTROL.get_ptr_mut(0).map_or(0, |control| word!(control, controller_pid).get())
 }
 

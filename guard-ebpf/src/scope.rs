@@ -2,7 +2,7 @@
 
 use aya_ebpf::helpers::generated::bpf_get_current_cgroup_id;
 use guard_common::limits::MAX_SUBAGENT_DEPTH;
-use guard_common::maps::{Binding, Bucket, Scope};
+use guard_common::maps::{Binding, Bucket, Ports, Scope};
 
 use crate::kernel::{Sock, Task, fence, follow, global, offset, opaque, read, repeat};
 use crate::maps::{CONTROL, INDEX, SCOPES, Word, word};
@@ -105,8 +105,8 @@ impl ScopeRef {
     }
 
     #[inline(always)]
-    pub fn dns_port(self) -> u16 {
-        word!(self.scope, dns_port).get() as u16
+    pub fn ports(self) -> Ports {
+        Ports::from_word(word!(self.scope, ports).get())
     }
 
     #[inline(always)]

@@ -58,16 +58,25 @@ pub fn add_to(payload: &mut Payload, cases: &[String]) -> Result<()> {
             payload.copy(&installed.join("env"), directory)?;
         }
     }
-    if is_wanted("and_pre_commit") {
-        let installed = cache::entry("python", &PYTHON_TOOLS, |dir| {
-            // Wheels for the guests' Python, of which none runs here.
-            let mut pip = Command::new("pip");
-            pip.args(["install", "--only-binary=:all:", "--python-version=3.13", "--target"]);
-            host::run_quietly(pip.arg(dir.join("env")).args(PYTHON_TOOLS))
-        })?;
-        payload.copy(&installed.join("env"), "python")?;
+    for (names, packages, directory) in [
+        (&["and_pre_commit", "real_uv"][..], &PYTHON_TOOLS[..], "python"),
+        (&["real_grpc"], &["grpcio", "websockets"], "grpc"),
+    ] {
+        if names.iter().any(|name| is_wanted(name)) {
+            add_wheels(payload, packages, directory)?;
+        }
     }
     Ok(())
+}
+
+/// Wheels for the guests' Python, of which none runs here. They go to /usr/local/`directory`.
+pub fn add_wheels(payload: &mut Payload, packages: &[&str], directory: &str) -> Result<()> {
+    let installed = cache::entry(directory, packages, |dir| {
+        let mut pip = Command::new("pip");
+        pip.args(["install", "--only-binary=:all:", "--python-version=3.13", "--target"]);
+        host::run_quietly(pip.arg(dir.join("env")).args(packages))
+    })?;
+    payload.copy(&installed.join("env"), directory)
 }
 
 fn install(package: &str, prefix: &Path) -> Result<()> {

@@ -1,17 +1,21 @@
 //! `agent-guard attach`.
 
-use std::path::PathBuf;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
 use std::process::{Command, ExitCode};
 
 use anyhow::{Context, ensure};
 
 use super::apart::apart;
 use super::choice::{Choice, new_agent, settings};
+use super::gateway::{Outfitter, Variables};
 use super::launch::{Launch, as_agent_apart};
 use super::options::{as_default_workspace, is_root, named_user};
 use super::review::{open_store, recover, rules_of};
 use crate::cli::transient::connect_or_start;
 use guard_harness::machine::{OsSystem, load_with};
+use guard_policy::text::warn;
 use guard_protocol::calls;
 use guard_protocol::requests::{NewAgent, PolicyChoice, Reviewing};
 use guard_review::{Reviewer, Store};
@@ -42,6 +46,9 @@ pub struct Args {
     /// Block nothing by this policy, and report what it would
     #[arg(long)]
     audit: bool,
+    /// Write the variables that the gateway needs the agent to have, for a unit's EnvironmentFile=
+    #[arg(long, value_name = "FILE")]
+    environment_file: Option<PathBuf>,
 }
 
 /// What is known about the cgroup besides the flags.
@@ -101,6 +108,19 @@ fn begin_review(agent: &NewAgent, user: &User) -> anyhow::Result<Option<Reviewin
     })
 }
 
+/// In quotes that both systemd and a shell read. It follows no link in the file's place.
+fn write_environment(file: &Path, variables: &Variables) -> anyhow::Result<()> {
+    let mut draft = tempfile::NamedTempFile::new_in(std::path::absolute(file)?.with_file_name(""))?;
+    for (name, value) in variables {
+        let special = ["\\", "\"", "$", "`"].into_iter();
+        let value = special.fold(value.clone().unwrap_or_default(), |text, it| {
+            text.replace(it, &format!("\\{it}"))
+        });
+        writeln!(draft, "{name}=\"{value}\"")?;
+    }
+    Ok(draft.persist(file)?.set_permissions(PermissionsExt::from_mode(0o644))?)
+}
+
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let target = match args.unit {
         Some(unit) => of_unit(&unit)?,
@@ -127,7 +147,24 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if has_store {
         agent.review = begin_review(&agent, &user).context("noting the files under review")?;
     }
-    let notices: Vec<String> = client.call(calls::Attach { agent, cgroup: target.cgroup })?;
-    notices.iter().for_each(|notice| guard_policy::text::warn(notice));
+    let (context, discovery) = (agent.context.clone(), agent.discovery());
+    let (serial, notices) = client.call(calls::Attach { agent, cgroup: target.cgroup })?;
+    notices.iter().for_each(|notice| warn(notice));
+    let outfitter = Outfitter {
+        user: Some(&user),
+        context: &context,
+        discovery: &discovery,
+        starts: args.environment_file.is_some(),
+    };
+    let variables = outfitter.equip(serial).context("preparing the gateway")?;
+    match args.environment_file {
+        Some(file) => {
+            write_environment(&file, &variables).with_context(|| file.display().to_string())?
+        }
+        None if variables.is_empty() => {}
+        None => warn(
+            "the policy has the gateway decrypt, so the agent's tools must trust its CA: pass --environment-file, and start them with that",
+        ),
+    }
     Ok(ExitCode::SUCCESS)
 }

@@ -15,6 +15,7 @@ use guard_protocol::config::Config;
 use guard_protocol::requests::{NewAgent, PolicyChoice, PolicySource, check_id};
 use guard_sys::users::{User, become_user};
 
+use super::gateway::github;
 use super::launch::Launch;
 use super::options::is_root;
 
@@ -90,7 +91,14 @@ pub fn load(
     settings: &Config,
 ) -> anyhow::Result<Parsed> {
     let (mut additions, ..) = additions(policy_source, None, context, settings)?;
-    additions.push(Launch::of_caller().discover(None, context)?.into());
+    let mut discovery = Launch::of_caller().discover(None, context)?;
+    github::add_to(
+        Arc::make_mut(&mut discovery),
+        (policy_source, &additions),
+        (None, context),
+        false,
+    )?;
+    additions.push(discovery.into());
     Ok(load_with(&policy_source.policy, &additions, &settings.policy_dir)?)
 }
 
@@ -135,11 +143,19 @@ pub fn new_agent(
     mut policy_source: PolicySource,
     user: Option<&User>,
     context: Context,
-    discovery: Option<Arc<Discovery>>,
+    mut discovery: Option<Arc<Discovery>>,
 ) -> anyhow::Result<NewAgent> {
     check_id(&id)?;
     let (mut additions, protected, sealed) =
         additions(&policy_source, user, &context, &settings())?;
+    if let Some(discovery) = &mut discovery {
+        github::add_to(
+            Arc::make_mut(discovery),
+            (&policy_source, &additions),
+            (user, &context),
+            true,
+        )?;
+    }
     additions.extend(discovery.map(Addition::from));
     let policy = choose(&policy_source.policy, &additions, user, || Ok(context.clone()))?;
     // Real paths for `reload`, since the agent may be able to change a symlink on the way.

@@ -15,6 +15,7 @@ mod daemon;
 mod doctor;
 mod events;
 mod explain;
+mod gateway;
 mod generate;
 mod help;
 mod hook;

@@ -38,14 +38,17 @@ fn broker() -> anyhow::Result<()> {
 pub fn run(words: &[String]) -> anyhow::Result<()> {
     let role = Role::parse(words).context("`internal` is for the daemon's own use")?;
     let entered = role.enter();
+    let serve =
+        |it| service::run(async |broker, socket| guard_services::run(it, broker, socket).await);
     match role {
         Role::Compile => worker::compile(entered),
         Role::Resolve(_) => worker::resolve(entered),
         _ if entered.is_err() => entered,
         Role::Broker => broker(),
-        Role::Metrics => service::run(Service::Metrics),
-        Role::Page => service::run(Service::Page),
-        Role::Resolver => service::run(Service::Resolver),
-        Role::Telegram => service::run(Service::Telegram),
+        Role::Gateway => service::run(guard_gateway::run),
+        Role::Metrics => serve(Service::Metrics),
+        Role::Page => serve(Service::Page),
+        Role::Resolver => serve(Service::Resolver),
+        Role::Telegram => serve(Service::Telegram),
     }
 }

@@ -1,14 +1,13 @@
-//! A service's process. Its standard input leads to the broker, and its standard output is the
+//! A service's or a gateway's process. Its standard input leads to the broker, and its standard output is the
 //! socket that it serves.
 
 use std::io::{stdin, stdout};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use guard_protocol::rpc::Channel;
-use guard_protocol::services::Service;
 
-pub fn run(service: Service) -> anyhow::Result<()> {
+pub fn run(serve: impl AsyncFnOnce(Channel, OwnedFd) -> anyhow::Result<()>) -> anyhow::Result<()> {
     super::start_log(&Default::default());
     let controller = UnixStream::from(stdin().as_fd().try_clone_to_owned()?);
     controller.set_nonblocking(true)?;
@@ -16,7 +15,7 @@ pub fn run(service: Service) -> anyhow::Result<()> {
     let result = runtime.block_on(async {
         let (channel, answers) = Channel::open(controller.try_into()?);
         tokio::select! {
-            result = guard_services::run(service, channel, stdout().as_fd().try_clone_to_owned()?) => result,
+            result = serve(channel, stdout().as_fd().try_clone_to_owned()?) => result,
             () = answers => Ok(()),
         }
     });

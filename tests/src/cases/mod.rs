@@ -15,6 +15,7 @@ mod exec;
 mod filesystems;
 mod floods;
 mod floor;
+mod gateway;
 mod harness;
 mod hosts;
 mod learn;

@@ -11,6 +11,7 @@ mod process;
 mod scratch;
 mod server;
 mod terminal;
+pub mod web;
 
 use std::fs;
 use std::os::unix::fs::PermissionsExt;

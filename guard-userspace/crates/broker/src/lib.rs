@@ -11,7 +11,7 @@
 //! | `state` | the owners, side by side |
 //! | `activity`, `reports`, `reviews`, `counters`, `offline` | owners that read the scopes; emergency commands |
 //! | `scopes` | agents and subagents, their layers and their records on disk |
-//! | `policies`, `tables`, `supervisor` | root's policies; compiled ones in the kernel; the services' processes |
+//! | `policies`, `tables`, `supervisor`, `gateways` | root's policies; compiled ones in the kernel; the services' processes; the agents' gateways |
 //! | `workers`, `mounts`, `library`, `approvals`, `names`, `events` | one kind of state each |
 //! | `files`, `child`, `shares`, `pacing`, `coverage`, `sync`, `readiness`, `terminals` | limits and plumbing |
 
@@ -24,6 +24,7 @@ mod coverage;
 pub mod daemon;
 pub mod events;
 mod files;
+mod gateways;
 pub mod library;
 pub mod mounts;
 mod names;

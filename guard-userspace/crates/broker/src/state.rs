@@ -18,6 +18,7 @@ use crate::activity::Activity;
 use crate::approvals::{Approvals, Sessions};
 use crate::counters::Counters;
 use crate::events::{EventBus, Histories, Log};
+use crate::gateways::Gateways;
 use crate::mounts::Mounts;
 use crate::names::HostNames;
 use crate::pacing::Pacer;
@@ -65,6 +66,7 @@ pub struct State {
     pub events: EventBus,
     pub activity: Activity,
     pub names: HostNames,
+    pub gateways: Gateways,
     pub reviews: Reviews,
     pub counters: Counters,
 }
@@ -110,6 +112,7 @@ impl Broker {
             events: EventBus::new(Log::sparing(config.log.clone(), config.shares.log_bytes)),
             activity: Activity::default(),
             names: HostNames::default(),
+            gateways: Gateways::new(config, broker.shares.clone())?,
             reviews: Reviews::default(),
             counters: Counters::default(),
         };

@@ -11,7 +11,7 @@ use std::sync::OnceLock;
 use std::time::SystemTime;
 
 use anyhow::ensure;
-use guard_sys::paths::{CONFIG_DIR, HELD_FILES, NAMES, RECORDS, STATE_DIR};
+use guard_sys::paths::{CONFIG_DIR, GATEWAYS, HELD_FILES, NAMES, RECORDS, STATE_DIR, TRUST};
 use serde::{Deserialize, Serialize};
 
 use crate::control::OPTIONS;
@@ -73,7 +73,8 @@ fn is_state(path: &Path) -> bool {
     let is_held = path.as_os_str().as_encoded_bytes().rsplit(|&it| it == b'/').any(|name| {
         name.starts_with(Path::new(HELD_FILES).file_name().unwrap_or_default().as_encoded_bytes())
     });
-    is_plain(path) && !is_held && [STATE_DIR, RECORDS, NAMES].iter().any(|it| path.starts_with(it))
+    let directories = [STATE_DIR, RECORDS, NAMES, GATEWAYS, TRUST];
+    is_plain(path) && !is_held && directories.iter().any(|it| path.starts_with(it))
 }
 
 fn is_log(path: &Path) -> bool {
@@ -126,7 +127,11 @@ pub fn open(path: OsString, how: Open) -> anyhow::Result<Fd> {
     };
     // Log shippers read as the group of the logs' directory.
     let is_log = is_log(path) || path.starts_with(guard_sys::paths::LOG_DIR);
-    let (mode, directory_mode) = if is_log { (0o640, 0o755) } else { (0o600, 0o700) };
+    let (mode, directory_mode) = match (path.starts_with(TRUST), is_log) {
+        (true, _) => (0o644, 0o711),
+        (_, true) => (0o640, 0o755),
+        _ => (0o600, 0o700),
+    };
     let file = match options.mode(mode).open(path) {
         Err(error)
             if error.kind() == ErrorKind::NotFound && !matches!(how, Open::Read | Open::Extend) =>

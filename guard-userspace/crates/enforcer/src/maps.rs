@@ -10,7 +10,7 @@ use std::sync::atomic::Ordering::SeqCst;
 
 use anyhow::{Context, ensure};
 use aya::maps::{MapData, MapError, RingBuf};
-use guard_common::maps::{Admission, AdmissionKey, Grant, GrantKey};
+use guard_common::maps::{Admission, AdmissionKey, Grant, GrantKey, Redirect};
 use guard_common::report::{Report, Stamp};
 use rustix::event::epoll;
 use serde::{Deserialize, Serialize};
@@ -131,9 +131,9 @@ pub fn reset(kernel: &Kernel) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn dns_caller(cookie: u64, port: u16) -> anyhow::Result<Option<u32>> {
+pub fn redirect(cookie: u64, port: u16) -> anyhow::Result<Option<Redirect>> {
     let redirect = Kernel::get()?.redirects.get(&cookie, 0).ok();
-    Ok(redirect.filter(|it| it.0.port == u32::from(port.to_be())).map(|it| it.0.pid))
+    Ok(redirect.map(|it| it.0).filter(|it| it.port == port.to_be()))
 }
 
 pub fn rings() -> anyhow::Result<Rings> {

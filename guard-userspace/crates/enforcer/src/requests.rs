@@ -8,7 +8,7 @@ use std::io;
 use std::os::unix::net::UnixStream;
 use std::sync::{Mutex, OnceLock};
 
-use guard_common::maps::{Admission, AdmissionKey, Binding, GrantKey};
+use guard_common::maps::{Admission, AdmissionKey, Binding, GrantKey, Redirect};
 use guard_sys::cgroup::Cgroup;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -90,8 +90,8 @@ requests! {
     maps::admissions() -> Vec<AdmissionKey>;
     /// Closes a loopback port to guarded processes, or opens it again.
     maps::reserve_port(port: u16, is_reserved: bool) -> ();
-    /// The pid whose socket, with this cookie, the kernel sent to the resolver at `port`.
-    maps::dns_caller(cookie: u64, port: u16) -> Option<u32>;
+    /// The note on the socket with this cookie, if the kernel sent that to `port`.
+    maps::redirect(cookie: u64, port: u16) -> Option<Redirect>;
     /// Descriptors that become readable with the two rings.
     maps::rings() -> Rings;
     /// Takes up to `most` reports of denials.

@@ -25,6 +25,7 @@ const BROKER_USER: (&str, u32) = ("agent-guard-broker", 65_533);
 const SERVICE_USER: (&str, u32) = ("agent-guard", 65_534);
 /// The compiler's own budget for states keeps it far below this.
 const WORKER_BYTES: u64 = 2 << 30;
+const GATEWAY_BYTES: u64 = 512 << 20;
 /// What Telegram's client takes from the environment.
 const NETWORK_VARIABLES: [&str; 8] = [
     "ALL_PROXY",
@@ -43,6 +44,7 @@ pub enum Role {
     Compile,
     /// For this uid.
     Resolve(u32),
+    Gateway,
     Metrics,
     Page,
     Resolver,
@@ -77,6 +79,7 @@ impl Role {
             Self::Broker => "broker",
             Self::Compile => "compile",
             Self::Resolve(_) => "resolve",
+            Self::Gateway => "gateway",
             Self::Metrics => "metrics",
             Self::Page => "page",
             Self::Resolver => "resolver",
@@ -90,6 +93,7 @@ impl Role {
         let others = [
             Self::Broker,
             Self::Compile,
+            Self::Gateway,
             Self::Metrics,
             Self::Page,
             Self::Resolver,
@@ -152,6 +156,11 @@ impl Role {
             // It can open no file or socket, and start no process.
             rustix::process::nice(10)?;
             limit(Resource::Nofile, 0).and(limit(Resource::Nproc, 0))?;
+        }
+        if self == Self::Gateway {
+            // An agent decides how much work it has, and it holds secrets.
+            rustix::process::nice(5)?;
+            limit(Resource::Core, 0).and(limit(Resource::Data, GATEWAY_BYTES))?;
         }
         if is_worker { limit(Resource::Data, WORKER_BYTES) } else { Ok(()) }
     }

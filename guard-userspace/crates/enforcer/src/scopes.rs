@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use guard_common::limits::MAX_SCOPES;
-use guard_common::maps::{Binding, Scope};
+use guard_common::maps::{Binding, Ports, Scope};
 use guard_sys::cgroup::{self, Cgroup};
 use guard_sys::process::{Process, cgroup_of};
 use serde::{Deserialize, Serialize};
@@ -20,7 +20,7 @@ pub struct Slot {
     pub slot: u32,
     pub cgroup_id: u64,
     pub binding: Binding,
-    pub dns_port: u16,
+    pub ports: Ports,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,8 +43,8 @@ pub enum ScopeChange {
     None,
     /// Switches its table and mode in one step.
     Bind(Binding),
-    /// Sends its DNS to a loopback port, or with 0, leaves it to the address rules.
-    DnsPort(u16),
+    /// Redirects its DNS and its connections, or stops that.
+    Ports(Ports),
     /// Puts an agent in audit mode. The kernel itself ends that.
     Override(Duration),
     /// Lets later runs of an agent reach its processes.
@@ -111,8 +111,8 @@ pub fn is_guarded(process: &Process) -> anyhow::Result<bool> {
 pub fn slots() -> anyhow::Result<Vec<Slot>> {
     let maps = ScopeMaps::get()?;
     let slot = |slot| {
-        let Scope { cgroup_id, binding, dns_port, .. } = maps.scope(slot);
-        Slot { slot, cgroup_id, binding, dns_port: dns_port as u16 }
+        let Scope { cgroup_id, binding, ports, .. } = maps.scope(slot);
+        Slot { slot, cgroup_id, binding, ports: Ports::from_word(ports) }
     };
     Ok(maps.used_slots().map(slot).filter(|it| maps.guards(it.slot, it.cgroup_id)).collect())
 }
@@ -181,7 +181,7 @@ pub fn scope(slot: u32, change: ScopeChange) -> anyhow::Result<ScopeState> {
     match change {
         ScopeChange::None => {}
         ScopeChange::Bind(binding) => maps.bind(slot, binding),
-        ScopeChange::DnsPort(port) => maps.set_dns_port(slot, port),
+        ScopeChange::Ports(ports) => maps.set_ports(slot, ports),
         ScopeChange::Override(time) => maps.override_for(slot, time),
         ScopeChange::Leave => maps.leave(slot),
         ScopeChange::Count(index) => maps.count(slot, index.into()).context("no such counter")?,

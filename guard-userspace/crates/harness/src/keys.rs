@@ -5,7 +5,7 @@
 //! person's files and from root's. OpenCode, OpenClaw and pi have none.
 
 use std::collections::BTreeSet;
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
 use std::io::{self, Write};
 use std::os::fd::{IntoRawFd, OwnedFd, RawFd};
@@ -34,7 +34,7 @@ pub fn withhold(command: &mut Command, names: &BTreeSet<String>) -> io::Result<(
     // The names go into a script, a TOML key or a list, and a shell has no others.
     let is_plain = |name: &&str| name.bytes().all(|c| c.is_ascii_alphanumeric() || c == b'_');
     let names = Vec::from_iter(names.iter().map(String::as_str).filter(is_plain));
-    let passed = Vec::from_iter(names.iter().copied().filter(|it| is_passed(command, it)));
+    let passed = Vec::from_iter(names.iter().copied().filter(|it| passed(command, it).is_some()));
     match Path::new(command.get_program()).file_name().and_then(OsStr::to_str) {
         _ if names.is_empty() => {}
         Some("claude") => return for_claude(command, &names),
@@ -53,10 +53,11 @@ pub fn withhold(command: &mut Command, names: &BTreeSet<String>) -> io::Result<(
     Ok(())
 }
 
-fn is_passed(command: &Command, name: &str) -> bool {
+/// The value with which the command gets a variable.
+fn passed(command: &Command, name: &str) -> Option<OsString> {
     match command.get_envs().find(|(it, _)| *it == name) {
-        Some((_, value)) => value.is_some(),
-        None => std::env::var_os(name).is_some(),
+        Some((_, value)) => value.map(Into::into),
+        None => std::env::var_os(name),
     }
 }
 
@@ -86,10 +87,8 @@ fn has_login() -> bool {
 }
 
 fn for_claude(command: &mut Command, names: &[&str]) -> io::Result<()> {
-    let key = std::env::var_os(KEY).filter(|it| (1..=PIPE_BYTES).contains(&it.len()));
-    if let Some(key) =
-        key.filter(|_| names.contains(&KEY) && is_passed(command, KEY) && !has_login())
-    {
+    let key = passed(command, KEY).filter(|it| (1..=PIPE_BYTES).contains(&it.len()));
+    if let Some(key) = key.filter(|_| names.contains(&KEY) && !has_login()) {
         let (reader, mut writer) = io::pipe()?;
         writer.write_all(key.as_bytes())?;
         let fd = inherited(reader.into())?;

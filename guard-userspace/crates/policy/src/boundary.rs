@@ -94,7 +94,7 @@ pub(crate) const WAYS_OUT: &[WayOut] = &[
         key: Key::Read,
         examples: &[],
         patterns: &["~/.config/gh"],
-        why: "it holds credentials; `run --with gh` hands over that token and no other",
+        why: "it holds credentials; `run --with github` lets gh and git use that token unseen",
     },
     WayOut {
         key: Key::Read,

@@ -8,7 +8,7 @@ use guard_common::verdict::{Op, Verdict};
 
 use crate::filesystem::Filesystem;
 use crate::keys::{Key, Process, Role, Tier};
-use crate::pattern::{Matcher, Ports, names_of, normalise_host};
+use crate::pattern::{HttpRequest, Matcher, Ports, Push, names_of, normalise_host};
 use crate::rules::{List, Resolved, Rule, RuleRef};
 use crate::spelling::Spelling;
 use crate::target::Target;
@@ -19,6 +19,14 @@ pub struct Decision {
     pub verdict: Option<Verdict>,
     /// `None` for a default.
     pub rule: Option<RuleRef>,
+}
+
+impl Decision {
+    const DENIED: Self = Self { verdict: Some(Verdict::Deny), rule: None };
+
+    fn allowed_by(rule: RuleRef) -> Self {
+        Self { verdict: Some(Verdict::Allow), rule: Some(rule) }
+    }
 }
 
 /// A rule that covers a host name on some ports.
@@ -38,6 +46,8 @@ pub(crate) enum TargetName<'a> {
     Facility(u8),
     Port(u16),
     Command(Vec<u8>, bool),
+    Request(&'a HttpRequest),
+    Push(&'a Push),
 }
 
 impl Target {
@@ -54,6 +64,8 @@ impl Target {
             Self::Address(address) => vec![TargetName::Address(*address)],
             Self::Host { name, port } => vec![TargetName::Host(comparable(name), *port)],
             Self::Facility(facility) => vec![TargetName::Facility(*facility as u8)],
+            Self::Request(request) => vec![TargetName::Request(request)],
+            Self::Push(push) => vec![TargetName::Push(push)],
             Self::Port(port) => vec![TargetName::Port(*port)],
             Self::Command { names, args, piped } => {
                 let line = |name: &Vec<u8>| {
@@ -87,6 +99,8 @@ impl Matcher {
             }
             (Self::Abstract(words), TargetName::Abstract(name)) => words.matches(name),
             (Self::Address(range), TargetName::Address(address)) => range.contains(*address),
+            (Self::Request(ours), TargetName::Request(theirs)) => ours.covers(theirs, restricts),
+            (Self::Push(ours), TargetName::Push(theirs)) => ours.covers(theirs, restricts),
             (Self::Facility(ours), TargetName::Facility(theirs)) => ours == theirs,
             (Self::Ports(ports), TargetName::Port(port)) => ports.contains(*port),
             (Self::Host(hosts), TargetName::Host(name, port)) => {
@@ -128,14 +142,24 @@ impl List {
         let excepts = |it: &Arc<Rule>| !it.is_own && it.covers(target, false, allows);
         (!self.exceptions.iter().any(excepts)).then_some(rule)
     }
+
+    /// For a push that has no ref yet: the rule that names its repository.
+    pub(crate) fn prepares(&self, push: &Push) -> Option<&Rule> {
+        let names =
+            |it: &Matcher| matches!(it, Matcher::Push(it) if it.names_repository(push, false));
+        let rule = self.rules.iter().find(|rule| rule.any.iter().any(names))?;
+        push.reference.is_none().then_some(rule)
+    }
 }
 
 /// The keys whose rules of `tier` bear on `key`: allow rules flow down, the others up.
 pub(crate) fn sources(tier: Tier, key: Key) -> &'static [Key] {
-    use Key::{Command, Connect, Delete, Exec, Listen, Read, Write};
+    use Key::{Command, Connect, Delete, Exec, Listen, Push, Read, Request, Write};
     match (tier, key) {
         (_, Command) => &[Command],
         (_, Listen) => &[Listen],
+        (_, Request) => &[Request],
+        (_, Push) => &[Push],
         (Tier::Allow, Read) => &[Read, Write, Exec],
         (Tier::Allow, Write) => &[Write],
         (Tier::Allow, Delete) => &[Delete, Write],
@@ -164,11 +188,52 @@ impl Resolved {
         op: Op,
         target: &Target,
     ) -> Decision {
+        let decide = |op, target: &Target| self.decide_as(process, filesystem, op, target);
+        let by_rules =
+            |op, target: &Target, or| self.by_rules(process, filesystem, (op, target), or);
+        match target {
+            // A rule about a host's requests opens the way to the gateway.
+            Target::Host { name, port } => {
+                let mut opening = self.opened_ports(name).filter(|it| it.ports.contains(port));
+                by_rules(op, target, opening.next().map(|it| Decision::allowed_by(it.rule)))
+            }
+            Target::Request(HttpRequest { origin, .. }) => {
+                let host = Target::parse(Op::Connect, &format!("{}:{}", origin.host, origin.port));
+                let host = host.map_or(Decision::DENIED, |it| by_rules(Op::Connect, &it, None));
+                match host.verdict == Some(Verdict::Deny) && host.rule.is_some() {
+                    true => host,
+                    false => by_rules(op, target, Some(host)),
+                }
+            }
+            Target::Push(push) => {
+                let request = push.request().map(|it| decide(Op::Request, &Target::Request(it)));
+                let request = request.unwrap_or(Decision::DENIED);
+                let prepares =
+                    self.opening_lists().find_map(|list| Some(list.cite(list.prepares(push)?)));
+                match request.verdict == Some(Verdict::Deny) && request.rule.is_some() {
+                    true => request,
+                    false => {
+                        by_rules(op, target, Some(prepares.map_or(request, Decision::allowed_by)))
+                    }
+                }
+            }
+            _ => by_rules(op, target, None),
+        }
+    }
+
+    /// By the rules of the operation itself. `fallback` takes the place of the default.
+    fn by_rules(
+        &self,
+        process: Process,
+        filesystem: Option<&Filesystem>,
+        (op, target): (Op, &Target),
+        fallback: Option<Decision>,
+    ) -> Decision {
         let key = match target {
             Target::Command { .. } => Some(Key::Command),
             _ => Key::of(op),
         };
-        let Some(key) = key else { return Decision { verdict: Some(Verdict::Deny), rule: None } };
+        let Some(key) = key else { return Decision::DENIED };
         let mut names = target.target_names(Spelling::of(filesystem));
         let lift = |names: &[TargetName<'_>], over| {
             self.first_rule(process, Tier::Allow, Some(over), key, names)
@@ -195,6 +260,7 @@ impl Resolved {
         };
         let decision = by_rule
             .or(lifted.map(|found| decided(Tier::Allow, found)))
+            .or(fallback)
             .unwrap_or(Decision { verdict: default.map(Tier::verdict), rule: None });
         let is_open = matches!(decision.verdict, None | Some(Verdict::Allow));
         let cautions = self.lists.iter().filter(|it| is_open && it.role == Role::Caution);
@@ -242,7 +308,7 @@ impl Resolved {
 
     /// Whether it denies the agent's own process this peer by default, and wants no event for that.
     pub fn is_quiet_about(&self, peer: &Target) -> bool {
-        self.decide(Op::Connect, peer) == Decision { verdict: Some(Verdict::Deny), rule: None }
+        self.decide(Op::Connect, peer) == Decision::DENIED
             && self.role_covers(Role::Quiet, Key::Connect, peer)
     }
 
@@ -264,12 +330,29 @@ impl Resolved {
         })
     }
 
+    /// The lists that let some request or push through, at once or after a question.
+    fn opening_lists(&self) -> impl Iterator<Item = &List> {
+        let opens =
+            |it: &&List| it.key.is_for_gateway() && it.tier != Tier::Deny && it.role.is_rule();
+        self.lists.iter().filter(opens)
+    }
+
+    fn opened_ports<'a>(&'a self, name: &'a str) -> impl Iterator<Item = HostRule> {
+        let rules =
+            self.opening_lists().flat_map(|list| list.rules.iter().map(move |it| (list, it)));
+        rules.flat_map(move |(list, rule)| {
+            let ports = rule.any.iter().filter_map(move |it| it.site()?.ports_of(name));
+            ports.map(move |ports| HostRule { tier: Tier::Allow, ports, rule: list.cite(rule) })
+        })
+    }
+
     /// The rules that cover a host name, strictest first, less the ports that `!` takes out.
     /// Other ports get the default for `connect`. Approvals are among them as allow rules, and only
     /// [`Self::decide`] tells what they win over.
     pub fn host_rules(&self, name: &str) -> Vec<HostRule> {
         let name = comparable(name);
-        let mut found = Vec::new();
+        let mut found = Vec::from_iter(self.opened_ports(&name));
+        found.dedup_by(|a, b| a.ports == b.ports);
         for list in self.lists.iter().filter(|list| list.key == Key::Connect) {
             let mut holes =
                 Vec::from_iter(list.exceptions.iter().flat_map(|r| r.host_ports(&name)));

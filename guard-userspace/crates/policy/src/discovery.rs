@@ -23,6 +23,9 @@ pub struct Discovery {
     pub blockers: Vec<Blocker>,
     /// Each proxy that the environment names: the variable, and `HOST:PORT`.
     pub proxies: Vec<(String, String)>,
+    /// The person's files of package managers that hold a token.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub registry_settings: Vec<String>,
     /// The run only audits, so it starts without a workspace too.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub audits: bool,
@@ -100,6 +103,7 @@ impl Discovery {
             replacements: self.replacements.clone(),
             blockers: self.blockers.clone(),
             proxies: self.proxies.clone(),
+            registry_settings: Vec::new(),
             audits: self.audits,
         }
     }

@@ -14,7 +14,7 @@ use crate::source::Source;
 type Value<'a> = Spanned<DeValue<'a>>;
 
 /// The keys of the tables whose lists have a role.
-const ROLE_KEYS: [(&str, &str, Role, Key); 13] = [
+const ROLE_KEYS: [(&str, &str, Role, Key); 15] = [
     ("private", "read", Role::Private, Key::Read),
     ("private", "write", Role::Private, Key::Write),
     ("private", "delete", Role::Private, Key::Delete),
@@ -27,6 +27,8 @@ const ROLE_KEYS: [(&str, &str, Role, Key); 13] = [
     ("record", "delete", Role::Record, Key::Delete),
     ("record", "command", Role::Record, Key::Command),
     ("record", "connect", Role::Record, Key::Connect),
+    ("record", "request", Role::Record, Key::Request),
+    ("record", "push", Role::Record, Key::Push),
     ("review", "write", Role::Review, Key::Write),
 ];
 
@@ -79,6 +81,24 @@ pub(crate) struct Document {
     pub excepts: Vec<(Key, Vec<Text>)>,
     /// The policy of each subagent type.
     pub subagents: Vec<(String, Text)>,
+    pub credentials: Vec<CredentialText>,
+}
+
+/// One table of `[credentials]`.
+#[derive(Debug, Serialize, Deserialize)]
+pub(crate) struct CredentialText {
+    pub variable: Text,
+    pub from: Option<Text>,
+    pub hosts: Vec<Text>,
+    pub is_private: bool,
+}
+
+impl CredentialText {
+    /// What follows `kind` in its `from`.
+    pub fn source(&self, kind: &str) -> Option<Text> {
+        let Text { value, span } = self.from.as_ref()?;
+        Some(Text { value: value.strip_prefix(kind)?.trim().into(), span: span.clone() })
+    }
 }
 
 /// One policy file.
@@ -98,6 +118,7 @@ impl Document {
             && self.excepts.iter().all(|(_, texts)| texts.is_empty())
             && self.roles.iter().all(|(.., texts)| texts.is_empty())
             && self.kept.is_empty()
+            && self.credentials.is_empty()
             && self.extends.is_empty()
             && self.subagents.is_empty()
             && audit.is_none()
@@ -114,7 +135,8 @@ impl Document {
     /// Every pattern of a rule or an exception.
     pub fn patterns(&self) -> impl Iterator<Item = &Text> {
         let lists = self.lists.iter().map(|it| &it.2).chain(self.roles.iter().map(|it| &it.2));
-        lists.chain(self.excepts.iter().map(|it| &it.1)).flatten()
+        let hosts = self.credentials.iter().map(|it| &it.hosts);
+        lists.chain(self.excepts.iter().map(|it| &it.1)).chain(hosts).flatten()
     }
 
     pub fn parse(source: &Source) -> Result<Self, Error> {
@@ -138,7 +160,7 @@ struct Reader<'a>(&'a Source);
 
 impl Reader<'_> {
     fn document(&self, table: &DeTable<'_>) -> Result<Document, Error> {
-        const KEYS: [&str; 15] = [
+        const KEYS: [&str; 16] = [
             "version",
             "extends",
             "mode",
@@ -151,6 +173,7 @@ impl Reader<'_> {
             "record",
             "review",
             "env",
+            "credentials",
             "default",
             "subagents",
             "workspaces",
@@ -184,6 +207,13 @@ impl Reader<'_> {
                 "env" => {
                     for (index, texts) in self.named_lists("env", value, &["drop", "keep"])? {
                         *[&mut document.dropped, &mut document.kept][index] = texts;
+                    }
+                }
+                "credentials" => {
+                    for (name, table) in self.table("credentials", value)? {
+                        let variable =
+                            Text { value: name.get_ref().to_string(), span: name.span() };
+                        document.credentials.push(self.credential(variable, table)?);
                     }
                 }
                 "default" => self.defaults(value, &mut document.settings)?,
@@ -251,6 +281,11 @@ impl Reader<'_> {
                     );
                     return Err(error.at(self.0.place(&name.span())));
                 }
+                Some(key) if key.is_for_gateway() => {
+                    let error = Error::new(format!("`{}` has no default of its own", key.name()))
+                        .help("what no rule matches takes the verdict of `connect` for its host");
+                    return Err(error.at(self.0.place(&name.span())));
+                }
                 Some(key) => {
                     let tier = self.choice(key.name(), verdict, &Tier::ALL.map(Tier::name))?;
                     settings.defaults[key as usize] = Some(Tier::ALL[tier]);
@@ -262,6 +297,26 @@ impl Reader<'_> {
             }
         }
         Ok(())
+    }
+
+    fn credential(&self, variable: Text, value: &Value<'_>) -> Result<CredentialText, Error> {
+        let name = format!("credentials.{}", variable.value);
+        let mut it = CredentialText { variable, from: None, hosts: Vec::new(), is_private: false };
+        for (key, value) in self.table(&name, value)? {
+            match key.get_ref().as_ref() {
+                "from" => it.from = Some(self.string("from", value)?),
+                "hosts" => it.hosts = self.strings("hosts", value)?,
+                "private" => {
+                    let error = || self.mismatch("private", value, "true or false");
+                    it.is_private = value.get_ref().as_bool().ok_or_else(error)?;
+                }
+                other => {
+                    let keys = ["from", "hosts", "private"];
+                    return Err(self.unknown(other, key.span(), Some(&name), &keys));
+                }
+            }
+        }
+        Ok(it)
     }
 
     fn subagents(&self, value: &Value<'_>) -> Result<Vec<(String, Text)>, Error> {

@@ -32,6 +32,11 @@ impl Expansion<'_> {
         for (tier, key, texts) in &document.lists {
             lists.push(self.list(Role::Rule, *tier, *key, texts)?);
         }
+        // The agent is never to see what the gateway adds for it.
+        let files = Vec::from_iter(document.credentials.iter().filter_map(|it| it.source("file:")));
+        if !files.is_empty() {
+            lists.push(self.list(Role::Rule, Tier::Deny, Key::Read, &files)?);
+        }
         for (role, key, texts) in &document.roles {
             let tier = match role {
                 Role::Record | Role::Review => Tier::Deny,
@@ -78,8 +83,8 @@ impl Expansion<'_> {
             }
         }
         // Only with placeholders does every variable have a value. One for a host has none even so.
-        let is_open =
-            key == Key::Connect && texts.iter().any(|it| env_names(&it.value).next().is_some());
+        let is_open = (key == Key::Connect || key.is_for_gateway())
+            && texts.iter().any(|it| env_names(&it.value).next().is_some());
         if matches!(self.substitution.variables, Variables::Placeholders)
             && let Some(index) = idle_exception(&list).filter(|_| !is_open)
         {

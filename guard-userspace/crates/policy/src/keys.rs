@@ -39,10 +39,12 @@ pub enum Key {
     Connect,
     Command,
     Listen,
+    Request,
+    Push,
 }
 
 impl Key {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 9] = [
         Self::Read,
         Self::Write,
         Self::Delete,
@@ -50,6 +52,8 @@ impl Key {
         Self::Connect,
         Self::Command,
         Self::Listen,
+        Self::Request,
+        Self::Push,
     ];
     pub const WITH_DEFAULT: [Self; 5] =
         [Self::Read, Self::Write, Self::Delete, Self::Exec, Self::Connect];
@@ -63,12 +67,19 @@ impl Key {
             Self::Connect => Op::Connect,
             Self::Command => Op::Command,
             Self::Listen => Op::Listen,
+            Self::Request => Op::Request,
+            Self::Push => Op::Push,
         }
     }
 
     /// Whether its patterns are paths.
     pub const fn is_for_files(self) -> bool {
         matches!(self, Self::Read | Self::Write | Self::Delete | Self::Exec)
+    }
+
+    /// Whether the gateway judges it, and not the kernel.
+    pub const fn is_for_gateway(self) -> bool {
+        matches!(self, Self::Request | Self::Push)
     }
 
     pub const fn name(self) -> &'static str {

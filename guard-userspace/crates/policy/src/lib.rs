@@ -37,6 +37,7 @@ mod discovery;
 mod source;
 
 // A policy at each stage.
+mod credentials;
 mod document;
 mod env;
 mod parsed;
@@ -54,6 +55,7 @@ mod stack;
 // What people and runs add to a policy.
 mod addition;
 mod ceiling;
+mod gateway;
 mod lift;
 mod recording;
 mod review;
@@ -81,6 +83,7 @@ pub use addition::Addition;
 pub use boundary::Boundary;
 pub use compile::compile;
 pub use context::Context;
+pub use credentials::{Credential, SecretSource};
 pub use decide::{Decision, HostRule};
 pub use digest::digest;
 pub use discovery::{Blocker, Discovery, Found, Replacement};
@@ -93,7 +96,10 @@ pub use listing::ListedRule;
 pub use load::{is_name, load, load_text};
 pub use notices::SHELL_BUILTINS;
 pub use parsed::Parsed;
-pub use pattern::{ListVariable, escape_path, escape_word, normalise_host};
+pub use pattern::{
+    HttpRequest, ListVariable, Origin, Push, Site, escape_path, escape_word, fixed_addresses,
+    normalise_host, url_host,
+};
 pub use personal::{SHARED, STORES};
 pub use presets::{preset_for_command, preset_names, preset_text};
 pub use review::{Cursor, Reviewed};

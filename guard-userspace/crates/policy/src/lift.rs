@@ -57,6 +57,8 @@ impl Lift {
             Target::Abstract(name) => format!("unix:@{}", escape_word(name)),
             Target::Address(address) => address.to_string(),
             Target::Facility(facility) => facility.name().into(),
+            Target::Request(request) => request.pattern(),
+            Target::Push(push) => push.pattern(),
             Target::Port(port) => port.to_string(),
             Target::Host { name, port } => format!("{name}:{port}"),
             Target::Command { names, args, .. } => {

@@ -5,6 +5,7 @@ use std::fmt;
 
 use serde::Serialize;
 
+use crate::credentials::{Credential, SecretSource};
 use crate::expand::OWN;
 use crate::keys::{Key, Role, Tier};
 use crate::pattern::Matcher;
@@ -146,6 +147,20 @@ impl fmt::Display for Resolved {
                 rules.iter().try_for_each(|it| line(f, &it.pattern, &it.file, it.line, None))?;
                 writeln!(f, "]")?;
             }
+        }
+        for Credential { variable, from, sites, is_private, files } in &self.credentials {
+            writeln!(f, "\n[credentials.{variable}] # {}", printable(&files.join(", ")))?;
+            match from {
+                SecretSource::Variable => {}
+                SecretSource::Command(it) => {
+                    writeln!(f, "from = {}", quoted(&format!("command:{it}")))?
+                }
+                SecretSource::File(it) => {
+                    writeln!(f, "from = {}", quoted(&format!("file:{}", it.display())))?
+                }
+            }
+            let hosts = toml::Value::from(Vec::from_iter(sites.iter().map(ToString::to_string)));
+            writeln!(f, "hosts = {hosts}\nprivate = {is_private}")?;
         }
         writeln!(f, "\n[default]")?;
         for (key, tier) in Key::WITH_DEFAULT.into_iter().zip(self.defaults) {

@@ -48,6 +48,7 @@ fn mistake(key: Key, pattern: &str) -> Option<&'static str> {
     }
     match key {
         Key::Command => command_mistake(pattern.trim().trim_start_matches("| ")),
+        Key::Request | Key::Push => None,
         Key::Connect if !pattern.starts_with("unix:") => None,
         _ => path_mistake(pattern),
     }
@@ -170,7 +171,7 @@ pub(crate) fn allowed_proxies(policy: &Resolved, discovery: &Discovery) -> Vec<W
             && notices.iter().all(|it| it.rule != decision.rule)
         {
             let message = format!(
-                "it allows {peer}, {what}. A proxy reaches any host, so it voids the rules about hosts"
+                "it allows {peer}, {what}. A proxy reaches any host, so it voids the rules about hosts. Leave the rule out: the gateway uses the proxy by itself"
             );
             notices.push(Warning { message, rule: decision.rule });
         }

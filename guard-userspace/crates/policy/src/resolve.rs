@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::context::Context;
+use crate::credentials;
 use crate::digest::{Json, Memo};
 use crate::env::EnvRules;
 use crate::error::Error;
@@ -58,16 +59,22 @@ impl Parsed {
         quota: &mut Quota,
     ) -> Result<Resolved, Error> {
         let (mut by_unit, mut excepts, mut env) = (Vec::new(), Vec::new(), EnvRules::default());
-        let mut recorded = Vec::new();
+        let (mut recorded, mut credentials) = (Vec::new(), Vec::new());
         for unit in &self.units {
             let mut lists = Expansion { unit, substitution, quota }.lists()?;
             recorded.extend(lists.extract_if(.., |list| list.role == Role::Record));
             by_unit.push(lists);
             env.add(unit)?;
+            credentials::add(&mut credentials, unit, substitution)?;
         }
         if self.is_ceiling {
             env.leave_secrets_to_agents();
         }
+        // Whoever keeps a harness's key for its commands means them to have it.
+        credentials.retain(|it| {
+            let is_presets = it.files.iter().all(|file| preset_of_label(file).is_some());
+            !(it.is_private && is_presets && env.keeps_for_commands(&it.variable))
+        });
         for (unit, bases) in self.units.iter().zip(&self.bases) {
             for except in (Expansion { unit, substitution, quota }).excepts()? {
                 for &base in bases {
@@ -94,6 +101,7 @@ impl Parsed {
             recorded,
             reviewed,
             env,
+            credentials,
             replacement_env: Vec::new(),
             notices: Vec::new(),
             excepts,

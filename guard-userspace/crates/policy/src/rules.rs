@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize, Serializer};
 
+use crate::credentials::Credential;
 use crate::digest::{Json, Memo, digest};
 use crate::env::EnvRules;
 use crate::keys::{Key, Role, Tier};
@@ -85,6 +86,8 @@ pub struct Resolved {
     pub(crate) reviewed: Vec<List>,
     #[serde(default, skip_serializing_if = "EnvRules::is_empty")]
     pub(crate) env: EnvRules,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub(crate) credentials: Vec<Credential>,
     /// The variables that lead tools to their settings without tokens.
     #[serde(rename = "stand_ins", default, skip_serializing_if = "Vec::is_empty")]
     pub(crate) replacement_env: Vec<(String, String)>,
@@ -107,7 +110,9 @@ impl Hash for Resolved {
         let whole = (name, hash, files, audit, defaults, lists, excepts, subagents);
         let whole =
             (whole, &self.aside, &self.recorded, &self.env, &self.replacement_env, &self.notices);
-        hasher.write(self.digest.0.get_or_init(|| digest(&(whole, &self.reviewed))));
+        hasher.write(
+            self.digest.0.get_or_init(|| digest(&(whole, &self.reviewed, &self.credentials))),
+        );
     }
 }
 
@@ -278,6 +283,8 @@ impl Resolved {
     /// Whether the guard must answer the scope's DNS for this policy to hold.
     pub fn has_host_rules(&self) -> bool {
         self.lists.iter().flat_map(List::matchers).any(Matcher::needs_resolver)
+            || self.recorded.iter().any(|list| list.key.is_for_gateway())
+            || !self.credentials.is_empty()
     }
 
     /// Whether any rule or default asks.

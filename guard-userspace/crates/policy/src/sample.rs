@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStringExt;
 use std::path::PathBuf;
 
 use guard_common::table::Facility;
+use guard_common::verdict::Op;
 
 use crate::pattern::{End, Matcher, Name, PathGlob, Piece, names_of};
 use crate::target::Target;
@@ -53,6 +54,15 @@ impl Matcher {
                 [hosts.ports.0, hosts.ports.1]
                     .map(|port| Target::Host { name: name.clone(), port })
                     .into()
+            }
+            Self::Request(_) | Self::Push(_) => {
+                let op = if matches!(self, Self::Push(_)) { Op::Push } else { Op::Request };
+                let text = self.to_string().replace(":*", ":1").replacen(
+                    "* ",
+                    "GET ",
+                    usize::from(op == Op::Request),
+                );
+                Vec::from_iter(Target::parse(op, &text.replace('*', "q7q")))
             }
             Self::Own => Vec::new(),
             Self::Facility(index) => vec![Target::Facility(Facility::ALL[usize::from(*index)])],

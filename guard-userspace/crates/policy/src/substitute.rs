@@ -211,7 +211,9 @@ impl Substitution<'_> {
         widens: bool,
     ) -> Result<Vec<String>, Error> {
         let is_words = key == Key::Command || head.starts_with("unix:@");
-        let is_peer = key == Key::Listen || key == Key::Connect && !head.starts_with("unix:");
+        let is_url = key.is_for_gateway();
+        let is_peer =
+            is_url || key == Key::Listen || key == Key::Connect && !head.starts_with("unix:");
         let start = head.trim_start_matches("unix:");
         let starts_path = !is_words
             && !is_peer
@@ -231,7 +233,8 @@ impl Substitution<'_> {
             _ => return Ok(Vec::new()),
         };
         if is_peer {
-            let is_plain = value.chars().all(|c| c.is_alphanumeric() || ".:-_[]".contains(c));
+            let marks = if is_url { ".:-_[]/@+" } else { ".:-_[]" };
+            let is_plain = value.chars().all(|c| c.is_alphanumeric() || marks.contains(c));
             return match (is_plain && !Matcher::WORDS.contains(&&**value), widens) {
                 (true, _) => Ok(vec![value.clone()]),
                 (false, true) => Ok(Vec::new()),

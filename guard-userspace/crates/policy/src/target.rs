@@ -9,7 +9,7 @@ use guard_common::table::Facility;
 use guard_common::verdict::Op;
 
 use crate::error::Error;
-use crate::pattern::normalise_host;
+use crate::pattern::{HttpRequest, Push, normalise_host};
 
 /// What an operation acts on. Where it has several names, the rules of all of them add up.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -37,6 +37,8 @@ pub enum Target {
         args: Vec<Vec<u8>>,
         piped: bool,
     },
+    Request(HttpRequest),
+    Push(Push),
 }
 
 impl Target {
@@ -63,6 +65,8 @@ impl Target {
                     piped: after_pipe.is_some(),
                 })
             }
+            Op::Request => HttpRequest::parse(text).map(Self::Request),
+            Op::Push => Push::parse(text).map(Self::Push),
             Op::Listen => (text.parse().map(Self::Port))
                 .map_err(|_| Error::new(format!("`{text}` is not a port"))),
             Op::Connect => match text.strip_prefix("unix:") {

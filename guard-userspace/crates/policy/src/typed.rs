@@ -75,8 +75,8 @@ impl Lift {
         }
         let text = match (key, text.strip_prefix("unix:").filter(|name| !name.starts_with('@'))) {
             (Key::Connect, Some(path)) => format!("unix:{}", absolute(path, here, system)),
-            (Key::Connect | Key::Command | Key::Listen, _) => text.to_owned(),
-            _ => absolute(text, here, system),
+            _ if key.is_for_files() => absolute(text, here, system),
+            _ => text.to_owned(),
         };
         let spell = |matcher: &Matcher| match matcher {
             Matcher::Path(glob) => Ok(Matcher::Path(real(glob, key, policy, system)?).spell(key)),

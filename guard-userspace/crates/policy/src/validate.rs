@@ -15,6 +15,8 @@ use crate::text::printable;
 /// For each file, a list for each key in its tables; and as many again for approvals.
 const MAX_LISTS: usize = 2 * MAX_FILES * 8 * Key::ALL.len();
 
+const MAX_SITES: usize = 4096;
+
 impl Resolved {
     /// Checks what [`Parsed::resolve`](crate::Parsed::resolve) guarantees but a client could forge.
     pub fn validate(&self) -> Result<(), Error> {
@@ -60,6 +62,8 @@ impl Resolved {
                 }
             }
         }
+        let sites = self.credentials.iter().map(|it| it.sites.len() + it.files.len() + 1);
+        require(sites.sum::<usize>() <= MAX_SITES, "number of credentials and their hosts")?;
         require(self.subagents.len() <= MAX_FILES, "number of subagent types")?;
         for (kind, policy) in &self.subagents {
             require(is_short(kind), "subagent type")?;

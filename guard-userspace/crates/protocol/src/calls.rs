@@ -10,6 +10,7 @@ use guard_policy::{Context, Filesystem, Found, Key, Resolved, Reviewed, Stack};
 use crate::approvals::{Answer, Listing, Outcome, Owner};
 use crate::call::calls;
 use crate::events::Event;
+use crate::gateway::{Delivery, Needs};
 use crate::journal::{Head, RunSummary};
 use crate::requests::{
     Entered, Filter, Launched, NewAgent, NewSubagent, Reloaded, Standing, Started, Status,
@@ -25,8 +26,11 @@ calls! {
     Guard { child: u32, has_listener: bool } -> Started;
     /// Gives the serial again, and then the run's events. Any line ends them with a `Reply::End`.
     Resume { serial: u32 } -> u32;
-    /// Gives any warnings.
-    Attach { agent: NewAgent, cgroup: PathBuf } -> Vec<String>;
+    /// Gives the serial, and any warnings.
+    Attach { agent: NewAgent, cgroup: PathBuf } -> (u32, Vec<String>);
+    /// For an agent that the caller started. Each of `peers` is `HOST:PORT`.
+    GetNeeds { serial: u32, peers: Vec<String> } -> Needs;
+    Equip { serial: u32, delivery: Delivery } -> ();
     /// Like the next two, it gives the number of agents that had the id.
     Detach { id: String } -> usize;
     Kill { id: String } -> usize;
@@ -100,6 +104,9 @@ calls! {
     Subagent { subagent: NewSubagent } -> Entered;
     /// Adds a step to the caller's run, and gives its number.
     Step { label: String } -> usize;
+    /// For the caller's subagent, which takes only a CA.
+    GetOwnNeeds {} -> Needs;
+    EquipOwn { delivery: Delivery } -> ();
 }
 
 #[cfg(test)]

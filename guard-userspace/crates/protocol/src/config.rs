@@ -9,6 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use guard_policy::System;
 use serde::{Deserialize, Deserializer};
 
+use crate::gateway::Proxy;
 use crate::{approvals, paths};
 
 #[derive(Clone, Deserialize)]
@@ -27,6 +28,28 @@ pub struct Config {
     pub checkpoints: Checkpoints,
     pub approvals: approvals::Config,
     pub shares: Shares,
+    /// For agents that are started without proxy variables.
+    pub proxy: Option<ProxyConfig>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct ProxyConfig {
+    #[serde(deserialize_with = "proxy_url")]
+    pub url: Proxy,
+    #[serde(default)]
+    pub no_proxy: Vec<String>,
+    /// It holds `USER:PASSWORD`.
+    pub login_file: Option<PathBuf>,
+}
+
+fn proxy_url<'de, D: Deserializer<'de>>(input: D) -> Result<Proxy, D::Error> {
+    match Proxy::parse(&String::deserialize(input)?).map_err(serde::de::Error::custom)? {
+        Proxy { authorization: Some(_), .. } => Err(serde::de::Error::custom(
+            "agents can read this file: put the login in a login_file",
+        )),
+        proxy => Ok(proxy),
+    }
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -112,6 +135,7 @@ impl Default for Config {
             checkpoints: Checkpoints::default(),
             approvals: approvals::Config::default(),
             shares: Shares::default(),
+            proxy: None,
         }
     }
 }
@@ -163,6 +187,9 @@ impl Config {
         config.policy_dir = base.join(&config.policy_dir);
         config.log.path = base.join(&config.log.path);
         config.activity.path = base.join(&config.activity.path);
+        if let Some(file) = config.proxy.as_mut().and_then(|it| it.login_file.as_mut()) {
+            *file = base.join(&*file);
+        }
         ensure!(
             config.activity.path != config.log.path,
             "{}: activity.path and log.path must differ",
@@ -172,6 +199,12 @@ impl Config {
             *ceiling = base.join(&*ceiling).to_string_lossy().into_owned();
         }
         Ok(config)
+    }
+
+    /// The files that it names and that no agent may read.
+    pub fn secret_files(&self) -> Vec<PathBuf> {
+        let login = self.proxy.as_ref().and_then(|it| it.login_file.clone());
+        self.approvals.secret_files().into_iter().chain(login).collect()
     }
 
     /// The ceiling's name or file, if there is one.

@@ -12,6 +12,7 @@ pub mod events;
 #[cfg(test)]
 #[path = "../../seeded.rs"]
 mod fuzz;
+pub mod gateway;
 pub mod jobs;
 pub mod journal;
 pub mod requests;

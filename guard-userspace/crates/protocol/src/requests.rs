@@ -55,6 +55,7 @@ pub struct LaunchInfo {
     pub variables: Vec<(String, String)>,
     /// Whether files will be held for it, so that it needs a monitor.
     pub is_reviewed: bool,
+    pub has_gateway: bool,
 }
 
 /// Whether a run's changes are recorded, so that it needs its checkpoint.
@@ -114,6 +115,13 @@ pub struct NewAgent {
     pub program: Option<PathBuf>,
     /// The client's events file, which the agent may not write.
     pub events: Option<PathBuf>,
+}
+
+impl NewAgent {
+    /// What its launch found.
+    pub fn discovery(&self) -> Arc<Discovery> {
+        self.additions.iter().find_map(Addition::discovery).cloned().unwrap_or_default()
+    }
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

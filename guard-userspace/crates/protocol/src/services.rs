@@ -9,6 +9,7 @@ use serde::{Deserialize, Serialize};
 use crate::approvals::{Answer, Listing, Outcome, Telegram};
 use crate::call::calls;
 use crate::events::{Denials, Query};
+use crate::gateway::GatewayRequest;
 use crate::journal::RunSummary;
 use crate::requests::Status;
 
@@ -37,6 +38,7 @@ impl Service {
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Common(CommonRequest),
+    Gateway(GatewayRequest),
     Metrics(MetricsRequest),
     Page(PageRequest),
     Resolver(ResolverRequest),
@@ -54,6 +56,7 @@ macro_rules! kinds {
 }
 kinds!(
     Common(CommonRequest),
+    Gateway(GatewayRequest),
     Metrics(MetricsRequest),
     Page(PageRequest),
     Resolver(ResolverRequest),
@@ -123,11 +126,20 @@ calls! {
     /// The pid whose socket, with this cookie, the kernel redirected to the scope's port.
     GetCaller { scope: u32, cookie: u64 } -> Option<u32>;
     /// Whether the look-up may go on. The broker reports it if need be.
-    Judge { scope: u32, pid: u32, name: String, kind: u16, setup: ClientSetup } -> bool;
+    Judge { scope: u32, pid: u32, name: String, kind: u16, setup: ClientSetup } -> Lookup;
     /// A query for something that is no host name, which is always refused.
     Malformed { scope: u32, pid: u32, text: String } -> ();
     /// Applies the rules for `name` to its addresses, each with its TTL.
     Admit { scope: u32, name: String, aliases: Vec<String>, addresses: Vec<(IpAddr, u32)> } -> ();
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Lookup {
+    #[default]
+    Refused,
+    Allowed,
+    /// The gateway reaches it through a proxy, so it need not resolve here.
+    Proxied,
 }
 
 /// What resolv.conf makes a client do.
@@ -139,11 +151,12 @@ pub struct ClientSetup {
     pub ndots: usize,
 }
 
-/// A datagram from the controller to the resolver.
+/// A datagram from the broker to the resolver, or to a gateway.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Assignment {
     /// It carries the scope's sockets: for each loopback address, one for UDP and then one for TCP.
+    /// A gateway gets only those for TCP.
     Serve {
         scope: u32,
         agent: u32,

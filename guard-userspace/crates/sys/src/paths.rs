@@ -16,6 +16,10 @@ pub const LOCK: &str = "/run/agent-guard/lock";
 pub const RECORDS: &str = "/run/agent-guard/state";
 /// The names that each scope has looked up.
 pub const NAMES: &str = "/run/agent-guard/names";
+/// What the gateway has for each scope: keys and credentials. No agent can read it.
+pub const GATEWAYS: &str = "/run/agent-guard/gateways";
+/// The certificates that agents' tools trust.
+pub const TRUST: &str = "/run/agent-guard/trust";
 
 pub const STATE_DIR: &str = "/var/lib/agent-guard";
 /// For each user, what their runs with a checkpoint have changed.

@@ -102,6 +102,8 @@ fn verb(key: Key) -> &'static str {
         Key::Exec | Key::Command => "run",
         Key::Connect => "connect to",
         Key::Listen => "be reached from other machines on port",
+        Key::Request => "send",
+        Key::Push => "push to",
         other => other.name(),
     }
 }

@@ -18,6 +18,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{FAILED, isolate};
 use crate::cli::choice::{as_agent, settings};
+use crate::cli::gateway::Variables;
 use crate::cli::launch::{as_agent_apart, in_background};
 
 /// In the user's directory: the variables that they have been told of, one on each line.
@@ -34,12 +35,14 @@ pub struct Start {
     /// The caller's variables that the command doesn't get as they are, and what it gets instead.
     changed: Vec<(OsString, Option<String>)>,
     variables: Vec<(String, String)>,
+    /// What the gateway needs. It comes last.
+    gateway: Variables,
     /// The keys that a harness may have and its commands may not.
     withheld: BTreeSet<String>,
 }
 
 impl Start {
-    pub fn of(info: &LaunchInfo) -> Self {
+    pub fn of(info: &LaunchInfo, gateway: Variables) -> Self {
         let &LaunchInfo { enforcing, ref env, ref variables, own_temporary, own_keyring, .. } =
             info;
         let change = |(name, value): (OsString, OsString)| {
@@ -64,6 +67,7 @@ impl Start {
             own_keyring,
             changed,
             variables: variables.clone(),
+            gateway,
             withheld,
         }
     }
@@ -80,6 +84,12 @@ impl Start {
             }
         }
         command.envs(self.variables);
+        for (name, value) in self.gateway {
+            match value {
+                Some(value) => command.env(name, value),
+                None => command.env_remove(name),
+            };
+        }
         if self.own_keyring {
             isolate::fresh_keyring();
         }
@@ -100,12 +110,12 @@ impl Start {
 }
 
 /// Makes ready what the variables lead to, and says which secrets the command goes without.
-pub fn prepare(info: &LaunchInfo, home: &Path, user: Option<&User>) {
-    name_dropped(info, home, user);
-    if info.variables.is_empty() {
+pub fn prepare(start: &Start, home: &Path, user: Option<&User>) {
+    name_dropped(start, home, user);
+    if start.variables.is_empty() {
         return;
     }
-    let (home, variables) = (real_path(home), info.variables.clone());
+    let (home, variables) = (real_path(home), start.variables.clone());
     let prepare = move |deadline| {
         Ok(stores::prepare(&home, std::env::vars_os().collect(), &variables, deadline)?)
     };
@@ -123,12 +133,14 @@ pub fn prepare(info: &LaunchInfo, home: &Path, user: Option<&User>) {
 }
 
 /// Each is named only once.
-fn name_dropped(info: &LaunchInfo, home: &Path, user: Option<&User>) {
-    let secret = |(name, _): (OsString, _)| {
-        let (value, name) = (std::env::var_os(&name)?, name.into_string().ok()?);
-        looks_secret(&name, &value.to_string_lossy()).then(|| printable(&name))
+fn name_dropped(start: &Start, home: &Path, user: Option<&User>) {
+    let secret = |(name, _): &(OsString, _)| {
+        let (value, name) = (std::env::var_os(name)?, name.to_str()?);
+        let is_lost =
+            looks_secret(name, &value.to_string_lossy()) && !start.gateway.contains_key(name);
+        is_lost.then(|| printable(name))
     };
-    let mut names = Vec::from_iter(Start::of(info).changed.into_iter().filter_map(secret));
+    let mut names = Vec::from_iter(start.changed.iter().filter_map(secret));
     if names.is_empty() {
         return;
     }

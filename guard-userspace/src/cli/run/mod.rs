@@ -31,6 +31,7 @@ use self::reporter::Reporter;
 use self::review::Review;
 use self::seccomp::Listening;
 use super::choice::{self, Choice, new_agent};
+use super::gateway::{self, Outfitter};
 use super::launch::Launch;
 use super::options::{as_default_workspace, home_of, is_root, named_user, sudo_user};
 use super::review::recover;
@@ -162,10 +163,14 @@ fn subagent(args: &Args, id: String) -> anyhow::Result<ExitCode> {
     let mut client = Client::connect_as_agent()?;
     let choose = |spec| choice::for_subagent(spec, &mut client);
     let policy = args.choice.policy.as_deref().map(choose).transpose()?;
+    let has_policy = policy.is_some();
     let new = NewSubagent { id, kind: args.kind.clone(), policy, audit: args.audit };
     let Entered(path, env) = client.call(calls::Subagent { subagent: new })?;
     let mut command = args.command();
-    Start::of(&LaunchInfo { env, ..LaunchInfo::default() }).apply(&mut command);
+    // The agent's own CA covers the policies of its subagent types.
+    let trust = has_policy.then(|| gateway::equip_subagent(&mut client)).transpose()?;
+    Start::of(&LaunchInfo { env, ..LaunchInfo::default() }, trust.unwrap_or_default())
+        .apply(&mut command);
     Ok(child::exec(command.env("AGENT_GUARD_SUBAGENT", path)).into())
 }
 
@@ -246,12 +251,18 @@ fn launch(args: &Args) -> anyhow::Result<ExitCode> {
         command.envs(guard_harness::launch_env(&args.command[0], &home, &path));
         command
     };
-    let workspace = agent.context.workspace.clone();
+    let (context, workspace) = (agent.context.clone(), agent.context.workspace.clone());
+    let discovery = agent.discovery();
     let (mut child, Started { serial, info, journaling }, client) =
         start(agent, command, user.as_ref(), &mut controller)
             .inspect_err(|_| controller.take().into_iter().for_each(|it| it.release(true)))?;
     workspace.as_deref().into_iter().for_each(Survey::warn_about);
-    environment::prepare(&info, &home, user.as_ref());
+    let outfitter =
+        Outfitter { user: user.as_ref(), context: &context, discovery: &discovery, starts: true };
+    let is_wanted = info.has_gateway || info.enforcing && !discovery.proxies.is_empty();
+    let variables = is_wanted.then(|| outfitter.equip(serial)).transpose();
+    let start = Start::of(&info, variables.context("preparing the gateway")?.unwrap_or_default());
+    environment::prepare(&start, &home, user.as_ref());
     let _modules = Modules::hand_over(workspace, &info, &home, user.as_ref());
     let mut checkpoint = checkpoint.filter(|_| journaling != Journaling::Off);
     let is_enforced = journaling == Journaling::Enforced;
@@ -275,7 +286,7 @@ fn launch(args: &Args) -> anyhow::Result<ExitCode> {
     let review = reviewing.map(|(token, context)| Review::start(token, user.as_ref(), context));
     let review = review.transpose().context("noting the files under review")?;
     let signals = signals::catch_for_command()?;
-    child.release(&Start::of(&info))?;
+    child.release(&start)?;
     supervise::supervise(
         child,
         &signals,

@@ -2,6 +2,6 @@
 
 mod hooks;
 mod imports;
-mod model;
-mod real;
+pub mod model;
+pub mod real;
 mod real_work;

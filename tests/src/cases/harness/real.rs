@@ -25,7 +25,7 @@ cases!(Needs::SLOW_CLOCK.timeout(3000).if_set("SLOW") => real_openclaw_edits_and
 
 pub const CLAUDE: &str = "/usr/local/lib/node_modules/@anthropic-ai/claude-code-linux-x64/claude";
 /// What the package's Node launcher starts.
-const CODEX: &str = "/usr/local/lib/node_modules/@openai/codex/node_modules/\
+pub const CODEX: &str = "/usr/local/lib/node_modules/@openai/codex/node_modules/\
     @openai/codex-linux-x64/vendor/x86_64-unknown-linux-musl/bin/codex";
 /// The option stands in for the person who trusts the new hooks in /hooks.
 const CODEX_EXEC: &[&str] = &[CODEX, "exec", "--dangerously-bypass-hook-trust", MAIN_TASK];

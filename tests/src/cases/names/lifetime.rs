@@ -38,7 +38,7 @@ fn admissions_outlive_the_daemon_and_the_next_one_can_withdraw_them() {
     let port = dns_port();
 
     daemon.kill();
-    probe.succeeds(&net.connect(APP));
+    probe.fails(&net.connect(APP), &[Errno::CONNREFUSED]);
     assert_eq!(resolve(&mut probe, "six.example.test"), "");
     assert!(!net.was_asked("six"));
 

@@ -69,6 +69,8 @@ enum StoredSubject {
     Delete(StoredPath),
     Exec(StoredPath),
     Connect(String),
+    Request(String),
+    Push(String),
 }
 
 /// JSON strings can't hold every path.
@@ -199,6 +201,8 @@ impl TryFrom<Subject> for StoredSubject {
         Ok(match subject {
             Subject::Command(command) => Self::Command(command),
             Subject::Connect { target } => Self::Connect(target),
+            Subject::Web { op: Op::Push, target } => Self::Push(target),
+            Subject::Web { target, .. } => Self::Request(target),
             Subject::File { op: Op::Read, path } => Self::Read(path.into()),
             Subject::File { op: Op::Write, path } => Self::Write(path.into()),
             Subject::File { op: Op::Delete, path } => Self::Delete(path.into()),
@@ -216,6 +220,8 @@ impl From<StoredSubject> for Subject {
         match subject {
             StoredSubject::Command(command) => Self::Command(command),
             StoredSubject::Connect(target) => Self::Connect { target },
+            StoredSubject::Request(target) => Self::Web { op: Op::Request, target },
+            StoredSubject::Push(target) => Self::Web { op: Op::Push, target },
             StoredSubject::Read(path) => file(Op::Read, path),
             StoredSubject::Write(path) => file(Op::Write, path),
             StoredSubject::Delete(path) => file(Op::Delete, path),

@@ -64,7 +64,9 @@ impl Grant {
     /// One that only answers for commands isn't. Such a command is held as ever, and released at once.
     pub(super) fn is_in_kernel(&self) -> bool {
         match &self.what {
-            Granted::Exact(subject) => !subject.is_command(),
+            Granted::Exact(subject) => {
+                matches!(subject, Subject::File { .. } | Subject::Connect { .. })
+            }
             Granted::Pattern { lift, .. } => {
                 lift.over() == Tier::Deny || lift.key() != Key::Command
             }

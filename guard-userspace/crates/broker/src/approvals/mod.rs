@@ -24,6 +24,7 @@ mod suggest;
 pub(crate) mod telegram;
 #[cfg(test)]
 mod tests;
+mod waiting;
 
 use std::collections::BTreeMap;
 use std::path::Path;

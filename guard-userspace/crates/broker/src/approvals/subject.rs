@@ -32,6 +32,11 @@ pub enum Subject {
     Connect {
         target: String,
     },
+    /// A request or a push, as in events.
+    Web {
+        op: Op,
+        target: String,
+    },
 }
 
 /// A command as [`inspect`](super::inspect::inspect) found it. Only `digest` identifies it; the rest is
@@ -78,7 +83,7 @@ impl Subject {
     pub(super) fn op(&self) -> Op {
         match self {
             Self::Command(_) => Op::Command,
-            Self::File { op, .. } => *op,
+            Self::File { op, .. } | Self::Web { op, .. } => *op,
             Self::Connect { .. } => Op::Connect,
         }
     }
@@ -87,7 +92,7 @@ impl Subject {
         match self {
             Self::Command(command) => command.line.clone(),
             Self::File { path, .. } => path_text(path),
-            Self::Connect { target } => target.clone(),
+            Self::Connect { target } | Self::Web { target, .. } => target.clone(),
         }
     }
 }

@@ -14,7 +14,7 @@ const LAUNCHERS: [&str; 11] = [
     "xargs",
 ];
 
-/// `git commit *` for a command, and its directory for a file that lies deep enough.
+/// `git commit *` for a command, and its directory for a file or a URL that lies deep enough.
 pub(crate) fn suggest(target: &Target, home: &Path) -> Option<String> {
     match target {
         Target::Command { names, args, .. } => for_command(names, args),
@@ -23,6 +23,7 @@ pub(crate) fn suggest(target: &Target, home: &Path) -> Option<String> {
             let is_wide = home.starts_with(directory) || directory.components().count() <= 2;
             (!is_wide).then(|| format!("{}/**", escape_path(directory)))
         }
+        Target::Request(request) => request.pattern_for_its_like(),
         _ => None,
     }
 }

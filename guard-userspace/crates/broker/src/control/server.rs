@@ -15,6 +15,7 @@ use super::connection::{Connection, Fairness};
 use super::streams::Streams;
 use crate::activity::summaries;
 use crate::approvals::Person;
+use crate::operations::gateway::equipment;
 use crate::operations::{
     checkpoints, denials, granting, health, launch, operate, reload, reviews, status, subagents,
 };
@@ -100,6 +101,22 @@ impl Server {
                 AgentRequest::Step(Step { label }) => Step::reply(
                     connection.unless_closed(checkpoints::take_step(broker, caller, label)).await?,
                 ),
+                AgentRequest::GetOwnNeeds(_) => {
+                    let state = &broker.lock();
+                    GetOwnNeeds::reply(equipment::needs(
+                        state,
+                        state.scopes.require(caller)?,
+                        Vec::new(),
+                    )?)
+                }
+                AgentRequest::EquipOwn(EquipOwn { delivery }) => {
+                    let state = &mut *broker.lock();
+                    EquipOwn::reply(equipment::equip_subagent(
+                        state,
+                        state.scopes.require(caller)?,
+                        delivery,
+                    )?)
+                }
                 AgentRequest::Standing => GetStanding::reply(status::standing(broker, caller)?),
                 AgentRequest::Denials => Denials::reply(denials::of_caller(broker, caller).await?),
             };
@@ -174,6 +191,22 @@ impl Server {
             }
             Request::Attach(Attach { agent, cgroup }) => {
                 Attach::reply(launch::attach(broker, caller, agent, cgroup).await?)
+            }
+            Request::GetNeeds(GetNeeds { serial, peers }) => {
+                let state = &broker.lock();
+                GetNeeds::reply(equipment::needs(
+                    state,
+                    equipment::started_by(state, uid, serial)?,
+                    peers,
+                )?)
+            }
+            Request::Equip(Equip { serial, delivery }) => {
+                let state = &mut *broker.lock();
+                Equip::reply(equipment::equip(
+                    state,
+                    equipment::started_by(state, uid, serial)?,
+                    delivery,
+                )?)
             }
             Request::Launches(_) => {
                 Launches::reply(launch::launched_by(&broker.lock().scopes, uid))

@@ -7,7 +7,9 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use guard_common::verdict::{FLOOR_LAYER, Verdict, overridden};
-use guard_protocol::services::{Admit, ClientSetup, GetCaller, Judge, Malformed, ResolverRequest};
+use guard_protocol::services::{
+    Admit, ClientSetup, GetCaller, Judge, Lookup, Malformed, ResolverRequest,
+};
 use guard_protocol::{Call, Encoded};
 
 use super::claims::Claim;
@@ -33,7 +35,7 @@ fn is_below(name: &str, domain: &str) -> bool {
 /// What becomes of a question.
 #[derive(Default)]
 struct Outcome {
-    passes: bool,
+    lookup: Lookup,
     report: Option<Objection>,
     /// The ids of the once-approvals that it used.
     spent: Vec<String>,
@@ -61,7 +63,7 @@ impl Names {
                     self.judge(scope, query, &setup, host.is_overridden()).unwrap_or_default();
                 outcome.spent.iter().for_each(|approval| host.consume(approval));
                 outcome.report.into_iter().for_each(|objection| host.report(pid, objection));
-                Judge::reply(outcome.passes)
+                Judge::reply(outcome.lookup)
             }
             // No rule can be applied to such a name, so no policy or mode lets it out.
             ResolverRequest::Malformed(Malformed { scope, pid, text }) => {
@@ -93,13 +95,20 @@ impl Names {
         let approvals = state.approvals.get_mut(&agent)?;
         let enforcing = scope.stack.enforcing;
         let enforcing = if relaxed { overridden(enforcing) } else { enforcing };
-        let judge = |name: &str| {
-            let approvals = approvals.for_lookup(name, pid, now);
-            Rules { stack: scope.stack.clone(), approvals }.judge(name, enforcing, setup.server)
-        };
+        let judge =
+            |name: &str| {
+                let approvals = approvals.for_lookup(name, pid, now);
+                Rules { stack: scope.stack.clone(), approvals, routing: scope.routing.clone() }
+                    .judge(name, enforcing, setup.server)
+            };
 
         let objection = judge(name);
         let passes = objection.as_ref().is_none_or(|found| found.verdict == Verdict::WouldDeny);
+        let lookup = match passes {
+            true if scope.routing.proxies.serve(name) => Lookup::Proxied,
+            true => Lookup::Allowed,
+            false => Lookup::Refused,
+        };
         // Programs look addresses up only to show them, and do without.
         let is_reverse = is_below(name, "in-addr.arpa") || is_below(name, "ip6.arpa");
         let query = Query { allowed: objection.is_none() || is_reverse, ..query };
@@ -112,7 +121,7 @@ impl Names {
         {
             tracing::error!("can't apply the approval of {name}: {error}");
         }
-        Some(Outcome { passes, report, spent })
+        Some(Outcome { lookup, report, spent })
     }
 
     fn admit(

@@ -5,6 +5,7 @@
 //! |---|---|
 //! | `rules`, `ports`, `approvals` | what the layers say about a name on each port; no I/O |
 //! | `search` | one event for one look-up, however many queries it takes |
+//! | `visits` | the same for a connection that has reached the gateway, and for its requests |
 //! | `admissions`, `claims`, `hosts` | which names led to which addresses, kept equal to the kernel's map |
 //! | `sockets` | each scope's port, which outlives the resolver's process |
 //! | `scopes`, `lookup` | all of these together, behind [`Names`] |
@@ -24,14 +25,17 @@ mod search;
 mod sockets;
 #[cfg(test)]
 mod tests;
+mod visits;
 
 use guard_protocol::dns_limits as limits;
 
 #[cfg(test)]
 use self::admissions::Admissions;
 pub use self::owner::HostNames;
-pub use self::rules::{Approval, Blame, Objection};
+pub use self::rules::{Approval, Blame, Objection, Rules};
 pub use self::scopes::{Host, Names};
+pub use self::sockets::{Sockets, assign};
+pub use self::visits::{Routing, Visit};
 use crate::sync::lock;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -47,6 +47,10 @@ impl HostNames {
         Ok((self.0.insert(names).clone(), true))
     }
 
+    pub fn get(&self) -> Option<&Names> {
+        self.0.as_ref()
+    }
+
     /// The name by which a scope found each address.
     pub fn hosts(&self, serial: u32) -> HashMap<IpAddr, String> {
         self.0.as_ref().map(|it| it.hosts(serial)).unwrap_or_default()

@@ -2,7 +2,7 @@
 
 use std::ops::{BitOr, RangeInclusive};
 
-use guard_common::maps::AdmissionKey;
+use guard_common::maps::{Admission, AdmissionKey};
 use guard_common::verdict::Layers;
 
 pub type Ports = RangeInclusive<u16>;
@@ -33,7 +33,7 @@ pub fn pieces<'a>(ranges: impl Iterator<Item = &'a Ports>) -> Vec<Ports> {
     starts.iter().zip(ends).map(|(&first, last)| first..=last).collect()
 }
 
-/// The sets of layers in an [`Admission`](guard_common::maps::Admission).
+/// The sets of layers in an [`Admission`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
     pub allow: Layers,
@@ -89,9 +89,11 @@ impl PortMarks {
         self.0.is_empty()
     }
 
-    /// Whether some port is denied or asked about.
+    /// Whether some port is denied, asked about or inspected.
     pub fn objects(&self) -> bool {
-        self.0.iter().any(|(_, marks)| marks.deny | marks.ask != 0)
+        self.0
+            .iter()
+            .any(|(_, marks)| marks.deny | marks.ask | marks.approved & Admission::GATEWAY != 0)
     }
 
     pub fn only_denies(&self) -> bool {

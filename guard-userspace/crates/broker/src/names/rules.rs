@@ -9,6 +9,7 @@ use guard_common::verdict::{AGENT_LAYER, APPROVABLE, Layers, Op, Verdict};
 
 use super::BootTime;
 use super::ports::{self, ALL_PORTS, Marks, PortMarks, Ports};
+use super::visits::Routing;
 use guard_policy::{Decision, HostRule, Process, Resolved, Stack, Target, Tier, normalise_host};
 use guard_protocol::events::RuleRef;
 
@@ -75,6 +76,7 @@ pub struct Blame {
 pub struct Rules {
     pub stack: Arc<Stack>,
     pub approvals: Vec<Approval>,
+    pub routing: Arc<Routing>,
 }
 
 /// One layer's rules for one name, strictest first.

@@ -6,7 +6,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
-use guard_policy::Stack;
+use guard_policy::{Process, Stack};
 use guard_protocol::services::Assignment;
 use guard_sys::watched::Watched;
 use tokio::net::UnixDatagram;
@@ -18,10 +18,10 @@ use super::admissions::{Admissions, Admitted};
 use super::approvals::Approvals;
 use super::hosts::{Hosts, parse_hosts};
 use super::limits::UPKEEP;
-use super::rules::{Approval, Blame, Objection, Rules};
+use super::rules::{Blame, Objection, Rules};
 use super::search::Searches;
 use super::sockets::{Sockets, assign};
-use super::{ScopeId, lock, now};
+use super::{Routing, ScopeId, Visit, lock, now};
 
 /// What one scope's DNS needs from the controller. It is called with no lock held.
 pub trait Host: Send + Sync {
@@ -64,6 +64,7 @@ pub(super) struct State {
 pub(super) struct Scope {
     pub id: ScopeId,
     pub stack: Arc<Stack>,
+    pub routing: Arc<Routing>,
     pub searches: Searches,
     pub host: Arc<dyn Host>,
     pub sockets: Arc<Sockets>,
@@ -108,13 +109,14 @@ impl Names {
         host: Arc<dyn Host>,
         earlier: u16,
     ) -> io::Result<u16> {
-        let sockets = Arc::new(Sockets::bind(earlier)?);
+        let sockets = Arc::new(Sockets::bind(earlier, true)?);
         let (port, mut state) = (sockets.port, self.state());
         state.approvals.entry(id.agent).or_default();
-        state.admitted.open(id, Rules { stack: stack.clone(), approvals: Vec::new() });
+        let (searches, routing, approvals) = <(_, Arc<Routing>, _)>::default();
         state
-            .scopes
-            .insert(id.serial, Scope { id, stack, searches: Searches::default(), host, sockets });
+            .admitted
+            .open(id, Rules { stack: stack.clone(), approvals, routing: routing.clone() });
+        state.scopes.insert(id.serial, Scope { id, stack, routing, searches, host, sockets });
         if state.upkeep.is_empty() {
             state.upkeep.spawn_on(keep_up(Arc::downgrade(&self.0)), &self.0.runtime);
         }
@@ -146,7 +148,7 @@ impl Names {
 
     /// Gives an open scope its rules and its agent's approvals, and makes the kernel's map agree:
     /// what they no longer allow is withdrawn.
-    pub fn bind(&self, id: ScopeId, stack: Arc<Stack>, approvals: Vec<Approval>) -> io::Result<()> {
+    pub fn bind(&self, id: ScopeId, Rules { stack, approvals, routing }: Rules) -> io::Result<()> {
         let hosts = self.0.hosts.current();
         let mut guard = self.state();
         let state = &mut *guard;
@@ -155,7 +157,7 @@ impl Names {
         else {
             return Ok(());
         };
-        scope.stack = stack;
+        (scope.stack, scope.routing) = (stack, routing);
         let host = scope.host.clone();
         let changed = granted.replace(approvals);
         // No look-up will come for these.
@@ -189,6 +191,15 @@ impl Names {
         state.admitted.blame(serial, peer, layer, &state.hosts)
     }
 
+    pub fn visit(&self, serial: u32, peer: SocketAddr, process: Process) -> Option<Visit> {
+        Some(self.state().admitted.get(serial)?.visit(peer, process))
+    }
+
+    /// The addresses at which a visit may reach `name`. It has none unless the scope has looked it up.
+    pub fn addresses(&self, serial: u32, name: &str, visit: &Visit) -> Vec<IpAddr> {
+        self.state().admitted.get(serial).map(|it| it.addresses(name, visit)).unwrap_or_default()
+    }
+
     /// The name by which a scope found each address.
     pub fn hosts(&self, serial: u32) -> HashMap<IpAddr, String> {
         self.state().admitted.hosts(serial)
@@ -199,9 +210,15 @@ impl State {
     /// Applies the current rules and approvals to the scopes that `chosen` picks.
     pub fn revise(&mut self, chosen: impl Fn(ScopeId) -> bool) -> io::Result<()> {
         let mut outcome = Ok(());
-        for Scope { id, stack, .. } in self.scopes.values().filter(|scope| chosen(scope.id)) {
+        for Scope { id, stack, routing, .. } in
+            self.scopes.values().filter(|scope| chosen(scope.id))
+        {
             let approvals = self.approvals.get(&id.agent).map(Approvals::for_connections);
-            let rules = Rules { stack: stack.clone(), approvals: approvals.unwrap_or_default() };
+            let rules = Rules {
+                stack: stack.clone(),
+                approvals: approvals.unwrap_or_default(),
+                routing: routing.clone(),
+            };
             outcome = outcome.and(self.admitted.revise(id.serial, rules, &self.hosts, now()));
         }
         outcome

@@ -1,6 +1,6 @@
-//! A scope's DNS sockets: UDP and TCP, on one port of 127.0.0.1 and ::1.
+//! The sockets of a scope's resolver or an agent's gateway, on one port of 127.0.0.1 and ::1.
 //!
-//! The controller binds them and never reads them. While the resolver restarts, queries queue, and
+//! The controller binds them and never reads them. While their server restarts, clients queue, and
 //! no other user can take the port.
 
 use std::io::{self, IoSlice};
@@ -18,7 +18,7 @@ const BIND_ATTEMPTS: usize = 32;
 
 pub struct Sockets {
     pub port: u16,
-    /// For each address, one for UDP and then one for TCP.
+    /// For each address, one for UDP if that is wanted, and then one for TCP.
     pub all: Vec<OwnedFd>,
 }
 
@@ -28,32 +28,37 @@ fn lacks_ipv6(error: &io::Error) -> bool {
 
 impl Sockets {
     /// Takes `preferred` if that is free and not 0, and else any port.
-    pub fn bind(preferred: u16) -> io::Result<Self> {
-        (1..BIND_ATTEMPTS).fold(Self::at(preferred), |bound, _| match bound {
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Self::at(0),
+    pub fn bind(preferred: u16, has_udp: bool) -> io::Result<Self> {
+        (1..BIND_ATTEMPTS).fold(Self::at(preferred, has_udp), |bound, _| match bound {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => Self::at(0, has_udp),
             settled => settled,
         })
     }
 
-    fn at(port: u16) -> io::Result<Self> {
+    fn at(port: u16, has_udp: bool) -> io::Result<Self> {
         let mut sockets = Self { port, all: Vec::new() };
         for address in [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)] {
-            let udp = match UdpSocket::bind((address, sockets.port)) {
+            let tcp = match TcpListener::bind((address, sockets.port)) {
                 Err(error) if address.is_ipv6() && lacks_ipv6(&error) => break,
                 bound => bound?,
             };
-            sockets.port = udp.local_addr()?.port();
-            let tcp = TcpListener::bind((address, sockets.port))?;
-            udp.set_nonblocking(true)?;
+            sockets.port = tcp.local_addr()?.port();
+            if has_udp {
+                let udp = UdpSocket::bind((address, sockets.port))?;
+                udp.set_nonblocking(true)?;
+                sockets.all.push(udp.into());
+            }
+            // Package managers open hundreds of connections at once.
+            rustix::net::listen(&tcp, 1024)?;
             tcp.set_nonblocking(true)?;
-            sockets.all.extend([udp.into(), tcp.into()]);
+            sockets.all.push(tcp.into());
         }
         Ok(sockets)
     }
 }
 
 pub async fn assign(
-    resolver: &UnixDatagram,
+    server: &UnixDatagram,
     what: Assignment,
     sockets: &[OwnedFd],
 ) -> io::Result<()> {
@@ -63,7 +68,7 @@ pub async fn assign(
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))];
         let mut control = SendAncillaryBuffer::new(&mut space);
         control.push(SendAncillaryMessage::ScmRights(&sockets));
-        Ok(sendmsg(resolver, &[IoSlice::new(&text)], &mut control, SendFlags::NOSIGNAL)?)
+        Ok(sendmsg(server, &[IoSlice::new(&text)], &mut control, SendFlags::NOSIGNAL)?)
     };
-    resolver.async_io(Interest::WRITABLE, send).await.map(drop)
+    server.async_io(Interest::WRITABLE, send).await.map(drop)
 }

@@ -21,7 +21,7 @@ use crate::scopes::Scopes;
 use crate::scopes::running::act_on;
 use crate::state::State;
 
-/// Queues the request for an asked file or connect operation, and notes it in its event.
+/// Queues the request for an asked operation that holds no process, and notes it in its event.
 pub fn leave_request(
     state: &State,
     serial: u32,
@@ -33,6 +33,8 @@ pub fn leave_request(
     let subject = match target {
         Some(Target::Path { names, directory }) => (names.into_iter().next())
             .map(|path| Subject::File { op, path: if directory { path.join("") } else { path } }),
+        Some(Target::Request(it)) => Some(Subject::Web { op, target: it.to_string() }),
+        Some(Target::Push(it)) => Some(Subject::Web { op, target: it.to_string() }),
         Some(_) => Some(Subject::Connect { target: event.target.clone() }),
         None => None,
     };

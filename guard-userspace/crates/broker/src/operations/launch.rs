@@ -197,13 +197,13 @@ fn guard_child(
     Ok(serial)
 }
 
-/// Guards an existing cgroup. Returns any warnings.
+/// Guards an existing cgroup. Returns the serial, and any warnings.
 pub async fn attach(
     broker: &'static Broker,
     caller: &Caller,
     new: NewAgent,
     path: PathBuf,
-) -> anyhow::Result<Vec<String>> {
+) -> anyhow::Result<(u32, Vec<String>)> {
     let cgroup = attachable(broker, caller, path).await?;
     // Root vouches for a container's mounts by attaching it; a user's word isn't enough.
     let is_trusted =
@@ -221,7 +221,7 @@ pub async fn attach(
         let earlier = earlier_attachment(&broker.lock().scopes, &cgroup, &new.id, &user)?;
         if let Some(agent) = earlier {
             rebuild::replace(broker, agent, candidate.record, candidate.layer).await?;
-            return Ok(notices);
+            return Ok((agent, notices));
         }
         let scope = prepare(broker, candidate, first.as_ref()).await?;
         let state = &mut broker.lock();
@@ -231,7 +231,7 @@ pub async fn attach(
             state.mounts.follow_if_alive(first.as_ref())?;
             let serial = lifecycle::attach(state, cgroup.clone(), scope)?;
             mark_own(&cgroup, &state.scopes[serial].stack);
-            return Ok(notices);
+            return Ok((serial, notices));
         }
     }
 }

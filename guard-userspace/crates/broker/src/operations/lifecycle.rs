@@ -82,6 +82,7 @@ pub fn forget(state: &mut State, serial: u32) {
     for serial in state.scopes.family(serial).into_iter().rev() {
         recording::end(state, serial);
         names::forget(state, serial);
+        state.gateways.forget(serial);
         state.scopes.remove(serial).into_iter().for_each(|scope| scope.record.unguard());
     }
     if state.scopes.is_empty() {

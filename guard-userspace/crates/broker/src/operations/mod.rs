@@ -3,6 +3,7 @@
 pub mod asking;
 pub mod checkpoints;
 pub mod denials;
+pub mod gateway;
 pub mod granting;
 pub mod health;
 pub mod launch;

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use anyhow::Context;
+use guard_common::maps::Ports;
 use guard_common::verdict::{Op, Verdict};
 use guard_enforcer::requests::{self as enforcer, Fd, ProcessAction, ScopeChange};
 use guard_policy::{Process as ProcessKind, Resolved, Stack, Target};
@@ -11,16 +12,16 @@ use guard_protocol::services::Service;
 use guard_sys::process::Process;
 
 use super::services::Services;
-use super::{asking, denials};
+use super::{asking, denials, gateway};
 use crate::approvals::{Grant, Subject};
-use crate::names::{Approval, Blame, Host, Names, Objection, ScopeId};
+use crate::names::{Approval, Blame, Host, Names, Objection, Rules, ScopeId};
 use crate::reports::advice::Refusal;
 use crate::reports::describe;
 use crate::scopes::granted::deadline;
 use crate::scopes::running::act_on;
 use crate::state::{Broker, State};
 
-/// Where the DNS of a scope goes if it can't be served: the port of the discard service.
+/// Where the traffic of a scope goes if it can't be served: the port of the discard service.
 const NOWHERE: u16 = 9;
 
 /// One scope's way back to the broker.
@@ -28,7 +29,7 @@ struct Link(&'static Broker, u32);
 
 impl Host for Link {
     fn caller(&self, cookie: u64, port: u16) -> Option<u32> {
-        enforcer::dns_caller(cookie, port).ok()?
+        Some(enforcer::redirect(cookie, port).ok()??.pid)
     }
 
     fn is_overridden(&self) -> bool {
@@ -57,7 +58,7 @@ pub async fn require_resolver(broker: &Broker, stack: &Stack) -> anyhow::Result<
 fn names(state: &mut State) -> anyhow::Result<Names> {
     // All scopes of an earlier broker are restored before the first of them comes here.
     let (names, is_new) =
-        state.names.open(|serial| state.scopes.get(serial).is_some_and(|it| it.dns_port != 0))?;
+        state.names.open(|serial| state.scopes.get(serial).is_some_and(|it| it.ports.dns != 0))?;
     if is_new {
         let service = Services::Resolver(state.broker, names.clone());
         state.broker.supervisor.start(Service::Resolver, service);
@@ -70,18 +71,21 @@ pub fn sync(state: &mut State, serial: u32) -> anyhow::Result<()> {
     let scope = &state.scopes[serial];
     let (id, stack) = (ScopeId { serial, agent: scope.lineage[0] }, scope.stack.clone());
     if !stack.has_host_rules() {
-        if scope.dns_port != 0 {
+        if scope.ports.dns != 0 {
             // The old table must not be in force for a moment without its host name rules.
             scope.record.change(ScopeChange::Bind(scope.table.binding));
             forget(state, serial);
-            state.scopes.set_dns_port(serial, 0);
+            state.scopes.set_ports(serial, Ports::default());
         }
         return Ok(());
     }
-    let (names, port) = serve(state, id).map_err(|error| {
+    let earlier = Some(scope.ports).filter(|it| it.dns != NOWHERE).unwrap_or_default();
+    let served = serve(state, id, earlier.dns)
+        .and_then(|it| Ok((it, gateway::open(state, id, earlier.gateway)?)));
+    let ((names, dns), (gateway, routing)) = served.map_err(|error| {
         // Left to itself, the scope could resolve a name that it is denied.
-        state.scopes.set_dns_port(serial, NOWHERE);
-        error.context("starting the resolver for host name rules")
+        state.scopes.set_ports(serial, Ports { dns: NOWHERE, gateway: NOWHERE });
+        error.context("starting the resolver and the gateway for host name rules")
     })?;
     let of_host = |grant: &Grant| match grant.subject()? {
         Subject::Connect { target } => {
@@ -90,19 +94,24 @@ pub fn sync(state: &mut State, serial: u32) -> anyhow::Result<()> {
         _ => None,
     };
     let grants = state.broker.approvals.active(&state.scopes.agent_of(serial).owner());
-    let bound = names.bind(id, stack, grants.iter().filter_map(of_host).collect());
-    state.scopes.set_dns_port(serial, port);
+    let approvals = grants.iter().filter_map(of_host).collect();
+    // No admission may be there before the gateway that judges its requests.
+    state.scopes.set_ports(
+        serial,
+        Ports { dns, gateway: if gateway == 0 { earlier.gateway } else { gateway } },
+    );
+    let bound = names.bind(id, Rules { stack, approvals, routing: routing.into() });
+    state.scopes.set_ports(serial, Ports { dns, gateway });
     bound.context("admitting addresses by host name")
 }
 
 /// Makes sure that a scope has its sockets: at the port that an earlier broker gave it, if that is free.
-fn serve(state: &mut State, id: ScopeId) -> anyhow::Result<(Names, u16)> {
+fn serve(state: &mut State, id: ScopeId, earlier: u16) -> anyhow::Result<(Names, u16)> {
     let names = names(state)?;
     if let Some(port) = names.port(id.serial) {
         return Ok((names, port));
     }
     let (scope, link) = (&state.scopes[id.serial], Arc::new(Link(state.broker, id.serial)));
-    let earlier = Some(scope.dns_port).filter(|&port| port != NOWHERE).unwrap_or(0);
     let port = names.open(id, scope.stack.clone(), link, earlier)?;
     enforcer::reserve_port(port, true).inspect_err(|_| drop(names.close(id.serial)))?;
     Ok((names, port))
@@ -116,7 +125,7 @@ pub fn forget(state: &mut State, serial: u32) {
         port.map(|port| enforcer::reserve_port(port, false)).transpose()?;
         anyhow::Ok(closed?)
     };
-    if state.scopes[serial].dns_port != 0
+    if state.scopes[serial].ports.dns != 0
         && let Err(error) = stop(state)
     {
         tracing::error!("can't withdraw the addresses that host names admitted: {error:#}");
@@ -136,33 +145,56 @@ fn is_quiet(stack: &Stack, target: &str) -> bool {
 
 fn report_lookup(state: &mut State, serial: u32, pid: u32, objection: Objection) {
     let Some(scope) = state.scopes.get(serial) else { return };
-    let Objection { verdict, layer, blame: Blame { target, rule, reason } } = objection;
-    let event =
-        describe::event(&state.scopes, serial, Op::Connect, verdict, scope.stack.layer(layer));
-    // The pid is the resolver's word, which must not put an event into another user's view.
-    let is_inside = |it: &Process| {
-        it.cgroup(&state.broker.cgroups).is_ok_and(|at| at.starts_with(&scope.record.cgroup.path))
-    };
-    let process = Process::open(pid).ok().filter(is_inside);
+    let process = process_of(state, serial, pid);
     let is_own = process.as_ref().is_some_and(|it| act_on(it, ProcessAction::IsOwn));
-    if is_own && is_quiet(&scope.stack, &target) {
-        return;
+    if !is_own || !is_quiet(&scope.stack, &objection.blame.target) {
+        report(state, (serial, pid, is_own), Op::Connect, None, objection);
     }
+}
+
+/// The pid is a service's word, which must not put an event into another user's view.
+fn process_of(state: &State, serial: u32, pid: u32) -> Option<Process> {
+    let top = &state.scopes[serial].record.cgroup.path;
+    Process::open(pid)
+        .ok()
+        .filter(|it| it.cgroup(&state.broker.cgroups).is_ok_and(|at| at.starts_with(top)))
+}
+
+/// A scope that exists, one of its processes, and whether that is the agent's own.
+pub type Actor = (u32, u32, bool);
+
+/// Adds what is known of the process.
+pub fn with_process(state: &State, (serial, pid, is_own): Actor, event: Event) -> Event {
+    let process = process_of(state, serial, pid);
     let uid = process.as_ref().and_then(|it| it.status().ok()).map_or(event.uid, |it| it.uids[0]);
     let exe =
         process.and_then(|it| Fd::of(it).and_then(enforcer::program).ok()).unwrap_or_default();
     let exe = guard_policy::text::from_bytes(exe.as_encoded_bytes());
     let process = Some(if is_own { ProcessKind::Agent } else { ProcessKind::Child }.name().into());
-    let mut event = Event { pid, uid, exe, target, rule, reason, process, ..event };
-    let refusal =
-        Refusal { scopes: &state.scopes, serial, stack: &scope.stack, layers: 1 << layer };
-    refusal.advise(Op::Connect, None, &mut event);
-    state.scopes.count(serial, Op::Connect, verdict);
+    Event { pid, uid, exe, process, ..event }
+}
+
+/// Counts and publishes what the kernel didn't see. A host needs no `subject`.
+pub fn report(
+    state: &mut State,
+    actor: Actor,
+    op: Op,
+    subject: Option<Target>,
+    objection: Objection,
+) -> Event {
+    let Objection { verdict, layer, blame: Blame { target, rule, reason } } = objection;
+    let (serial, stack) = (actor.0, &state.scopes[actor.0].stack);
+    let event = describe::event(&state.scopes, serial, op, verdict, stack.layer(layer));
+    let mut event = with_process(state, actor, Event { target, rule, reason, ..event });
+    let refusal = Refusal { scopes: &state.scopes, serial, stack, layers: 1 << layer };
+    refusal.advise(op, subject.as_ref(), &mut event);
+    state.scopes.count(serial, op, verdict);
     if verdict == Verdict::Ask {
-        // The request takes the name and the ports from the event.
+        // A host's request takes the name and the ports from the event.
         let host = Target::Host { name: event.target.clone(), port: 0 };
-        asking::leave_request(state, serial, Op::Connect, Some(host), &mut event);
+        asking::leave_request(state, serial, op, subject.or(Some(host)), &mut event);
     }
-    denials::publish(state, serial, event);
+    denials::publish(state, serial, event.clone());
     state.events.flush();
+    event
 }

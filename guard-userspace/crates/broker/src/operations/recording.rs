@@ -35,7 +35,7 @@ impl Sources for &'static Broker {
     }
 }
 
-fn blank(scopes: &Scopes, serial: u32) -> Event {
+pub fn blank(scopes: &Scopes, serial: u32) -> Event {
     let run = scopes.agent_of(serial).record.run().map(str::to_owned);
     Event { run, ..describe::event(scopes, serial, Op::Write, Verdict::Allow, None) }
 }

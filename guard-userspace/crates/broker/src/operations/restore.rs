@@ -10,6 +10,7 @@ use guard_sys::cgroup::{self, Cgroup};
 use tokio::time::timeout;
 
 use super::{denials, granting, health, lifecycle, mounts, recording, reload};
+use crate::gateways::Gateways;
 use crate::scopes::granted::GrantRules;
 use crate::scopes::records::{self, ScopeRecord};
 use crate::scopes::stack::{self, Below};
@@ -36,6 +37,7 @@ pub async fn start(config: Config, options: Options) -> anyhow::Result<&'static 
         .map(|port| enforcer::reserve_port(port, true))
         .transpose()?;
     let (records, mut errors) = records::load()?;
+    Gateways::tidy(|serial| records.iter().any(|it| it.serial == serial));
     // In new maps, no table or filesystem may get a record's serial.
     records.last().map(|newest| enforcer::reserve(newest.serial, None));
     for record in records {
@@ -110,9 +112,12 @@ async fn adopt(
         broker.shares.count(uid, Share::RecordBytes, record.text()?.len()),
     ];
     let is_known = inherited.get(&record.cgroup.id).is_some_and(|it| it.0.slot == record.slot);
-    let (dns_port, table) = match is_known.then(|| inherited.remove(&record.cgroup.id)).flatten() {
-        Some((slot, table)) => (slot.dns_port, table),
-        None => (0, broker.tables.build(uid, &stack, &view, Purpose::Replacement).await?),
+    let (ports, table) = match is_known.then(|| inherited.remove(&record.cgroup.id)).flatten() {
+        Some((slot, table)) => (slot.ports, table),
+        None => (
+            Default::default(),
+            broker.tables.build(uid, &stack, &view, Purpose::Replacement).await?,
+        ),
     };
     let state = &mut broker.lock();
     record.guard(&state.scopes, table.binding, false)?;
@@ -120,7 +125,11 @@ async fn adopt(
         state.events.expect_run(record.serial, uid);
     }
     let agent = record.agent().map(|_| Agent::new(view, GrantRules::default(), None));
-    state.scopes.insert(record, Built { stack, table }, agent, quotas).dns_port = dns_port;
+    let serial = record.serial;
+    state.scopes.insert(record, Built { stack, table }, agent, quotas).ports = ports;
+    if let Err(error) = state.gateways.restore(serial, uid) {
+        tracing::error!("the gateway of scope {serial} goes without its credentials: {error:#}");
+    }
     Ok(())
 }
 

@@ -1,8 +1,13 @@
 //! What a person can do about a denial.
 
+use std::sync::LazyLock;
+
 use guard_common::report::flag;
 use guard_common::verdict::{CEILING, FLOOR, Layers, Op, Verdict};
-use guard_policy::{Key, Lift, Stack, Target, Tier, normalise_host, personal};
+use guard_policy::{
+    Context, EmptySystem, Key, Lift, Resolved, Stack, Target, Tier, load_text, normalise_host,
+    personal, preset_text,
+};
 use guard_protocol::events::Event;
 
 use super::describe::commands;
@@ -30,6 +35,16 @@ pub fn refused_command(report: &Decoded, stack: &Stack) -> Option<Target> {
     })
 }
 
+/// Whether the preset `packages` opens the host of `HOST:PORT`.
+fn is_registry(peer: &str) -> bool {
+    static PRESET: LazyLock<Option<Resolved>> = LazyLock::new(|| {
+        let parsed = load_text("packages", preset_text("packages")?).ok()?;
+        parsed.resolve(&Context::default(), &EmptySystem).ok()
+    });
+    let host = peer.rsplit_once(':').unwrap_or_default().0;
+    PRESET.as_ref().is_some_and(|it| !it.host_rules(host).is_empty())
+}
+
 /// A refusal by some layers of a scope's stack.
 pub struct Refusal<'a> {
     pub scopes: &'a Scopes,
@@ -47,6 +62,14 @@ impl Refusal<'_> {
             Ok(Some(pattern)) => {
                 let agent = self.scopes.agent_of(self.serial).record;
                 event.offer(pattern, !agent.answers_to(agent.user.uid));
+                if let Some(advice) = event
+                    .advice
+                    .as_mut()
+                    .filter(|_| key == Key::Connect && is_registry(&event.target))
+                {
+                    *advice +=
+                        "; to install and fetch but not publish, start it with --with packages";
+                }
                 // A tool that the presets don't know needs its settings in every project.
                 let is_own = agent.launch.as_ref().is_some_and(|it| it.policy_source.personal);
                 let settings =

@@ -43,7 +43,7 @@ fn target_of(grant: &Grant) -> Option<(Op, GrantTarget)> {
             };
             Some((Op::Connect, target))
         }
-        Subject::Command(_) => None,
+        Subject::Command(_) | Subject::Web { .. } => None,
     }
 }
 

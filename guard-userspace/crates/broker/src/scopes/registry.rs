@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, ensure};
-use guard_common::maps::Tally;
+use guard_common::maps::{Ports, Tally};
 use guard_common::verdict::{Op, Verdict};
 use guard_enforcer::requests::ScopeChange;
 use guard_policy::{Boundary, Discovery, Stack};
@@ -51,8 +51,7 @@ pub struct Scope {
     pub path: Option<String>,
     pub stack: Arc<Stack>,
     pub table: Lease,
-    /// The port to which the kernel sends its DNS, or 0.
-    pub dns_port: u16,
+    pub ports: Ports,
     /// What it takes of its user's shares.
     _quotas: [Quota; 2],
 }
@@ -297,8 +296,10 @@ impl Scopes {
         let path =
             parent.map(|it| Vec::from_iter(it.path.iter().chain([&record.id]).cloned()).join("/"));
         self.by_cgroup.insert(record.cgroup.path.clone(), serial);
-        self.scopes
-            .insert(serial, Scope { record, lineage, path, stack, table, dns_port: 0, _quotas });
+        self.scopes.insert(
+            serial,
+            Scope { record, lineage, path, stack, table, ports: Ports::default(), _quotas },
+        );
         match agent {
             Some(agent) => drop(self.agents.insert(serial, agent)),
             None => self.mark_used(serial),
@@ -374,10 +375,10 @@ impl Scopes {
         agent.is_some_and(|it| it.change(ScopeChange::None).override_left.is_some())
     }
 
-    pub fn set_dns_port(&mut self, serial: u32, port: u16) {
-        if let Some(scope) = self.get_mut(serial).filter(|it| it.dns_port != port) {
-            scope.record.change(ScopeChange::DnsPort(port));
-            scope.dns_port = port;
+    pub fn set_ports(&mut self, serial: u32, ports: Ports) {
+        if let Some(scope) = self.get_mut(serial).filter(|it| it.ports != ports) {
+            scope.record.change(ScopeChange::Ports(ports));
+            scope.ports = ports;
         }
     }
 }

@@ -53,7 +53,7 @@ pub fn floor(config: &Config, config_file: Option<&Path>) -> Floor {
         .map(|name| format!("/run/systemd/userdb/io.systemd.{name}"));
     Floor {
         unwritable: [all_real(own), all_real(configured), all_real(config_file)].concat(),
-        unreadable: [all_real(config.approvals.secret_files()), all_real([paths::RECORDS])]
+        unreadable: [all_real(config.secret_files()), all_real([paths::RECORDS, paths::GATEWAYS])]
             .concat(),
         closed_sockets: all_real([paths::CONTROL_SOCKET]),
         open_sockets: all_real([paths::AGENT_SOCKET]),
@@ -195,6 +195,7 @@ pub fn launch_info(stack: &Stack, first: usize) -> LaunchInfo {
             == Verdict::Deny,
         variables: variables.to_vec(),
         is_reviewed: stack.holds_files(),
+        has_gateway: stack.needs_gateway(),
     }
 }
 

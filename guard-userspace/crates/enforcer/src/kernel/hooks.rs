@@ -77,16 +77,16 @@ const SPLIT_OFF: &[(&str, &str)] = &[
 const KEYS: &[(&str, &str)] =
     &[("key_alloc", "keys: what an agent made is its own"), ("key_permission", "keys: use")];
 
-/// The cgroup programs that send DNS to the controller.
-pub const DNS: [&str; 8] = [
-    "dns_connect4",
-    "dns_connect6",
-    "dns_sendmsg4",
-    "dns_sendmsg6",
-    "dns_recvmsg4",
-    "dns_recvmsg6",
-    "dns_peer4",
-    "dns_peer6",
+/// The cgroup programs that send DNS to the resolver, and connections to the gateway.
+pub const REDIRECTS: [&str; 8] = [
+    "redirect_connect4",
+    "redirect_connect6",
+    "redirect_sendmsg4",
+    "redirect_sendmsg6",
+    "redirect_recvmsg4",
+    "redirect_recvmsg6",
+    "redirect_peer4",
+    "redirect_peer6",
 ];
 
 pub struct Hook {

@@ -149,7 +149,7 @@ fn attach_with(
         links.push((hook.name.to_owned(), link));
     }
     let cgroup = File::open(cgroup_root)?;
-    for name in hooks::DNS {
+    for name in hooks::REDIRECTS {
         let link =
             attach_dns(&mut object, name, &cgroup).with_context(|| format!("attaching {name}"))?;
         links.push((name.to_owned(), link));

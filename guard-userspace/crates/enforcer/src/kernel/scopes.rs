@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use guard_common::limits::MAX_SCOPES;
-use guard_common::maps::{Binding, Bucket, Control, ListenTally, RecordTally, Scope, Tally};
+use guard_common::maps::{Binding, Bucket, Control, MoreTally, Ports, RecordTally, Scope, Tally};
 use guard_common::table::fs_key;
 use rustix::rand::{GetRandomFlags, getrandom};
 
@@ -23,7 +23,7 @@ pub struct ScopeMaps {
     index: Shared,
     scopes: Shared,
     tallies: Shared,
-    listen_tallies: Shared,
+    more_tallies: Shared,
     record_tallies: Shared,
     last_slot: AtomicU32,
 }
@@ -39,7 +39,7 @@ impl ScopeMaps {
             index: Shared::of::<Bucket>(&open_map("INDEX")?)?,
             scopes: Shared::of::<Scope>(&open_map("SCOPES")?)?,
             tallies: Shared::of::<Tally>(&open_map("TALLIES")?)?,
-            listen_tallies: Shared::of::<ListenTally>(&open_map("LISTEN_TALLIES")?)?,
+            more_tallies: Shared::of::<MoreTally>(&open_map("MORE_TALLIES")?)?,
             record_tallies: Shared::of::<RecordTally>(&open_map("RECORD_TALLIES")?)?,
             last_slot: AtomicU32::new(0),
         };
@@ -135,7 +135,7 @@ impl ScopeMaps {
         // SAFETY: a scope is integers without padding.
         let words = unsafe { std::mem::transmute::<Scope, [u64; SCOPE_WORDS]>(scope) };
         self.scopes.value(slot).iter().zip(words).for_each(|(to, word)| to.store(word, SeqCst));
-        let counts = [&self.tallies, &self.listen_tallies, &self.record_tallies];
+        let counts = [&self.tallies, &self.more_tallies, &self.record_tallies];
         counts.iter().flat_map(|it| it.value(slot)).for_each(|word| word.store(0, SeqCst));
         self.ways(scope.cgroup_id).fetch_or(u64::from(slot) << (16 * way), SeqCst);
         Ok(())
@@ -163,8 +163,8 @@ impl ScopeMaps {
         self.scopes.field(slot, offset_of!(Scope, binding)).store(binding.0, SeqCst);
     }
 
-    pub fn set_dns_port(&self, slot: u32, port: u16) {
-        self.scopes.field(slot, offset_of!(Scope, dns_port)).store(port.into(), SeqCst);
+    pub fn set_ports(&self, slot: u32, ports: Ports) {
+        self.scopes.field(slot, offset_of!(Scope, ports)).store(ports.to_word(), SeqCst);
     }
 
     pub fn override_for(&self, slot: u32, time: Duration) {
@@ -185,7 +185,7 @@ impl ScopeMaps {
     }
 
     fn counters(&self, slot: u32) -> impl Iterator<Item = &AtomicU64> {
-        self.tallies.value(slot)[..Tally::IN_PLACE].iter().chain(self.listen_tallies.value(slot))
+        self.tallies.value(slot)[..Tally::IN_PLACE].iter().chain(self.more_tallies.value(slot))
     }
 
     pub fn count(&self, slot: u32, index: usize) -> Option<()> {

@@ -117,6 +117,10 @@ pub fn find(findings: &mut Findings, context: &Context, tool: &'static Tool) {
                 continue;
             }
             Reader::new(findings, context, tool).shared(&file);
+            let is_persons = || !file.parent().is_some_and(|it| Exposed::of(context).is_open(it));
+            if is_hidden && !tool.store.is_empty() && is_persons() {
+                findings.discovery.registry_settings.push(file.display().to_string());
+            }
             if !is_hidden {
                 let origin = format!("{}'s settings, in which there is no token", tool.name);
                 findings.discovery.found.push(Found::new(ListVariable::Settings, &file, origin));

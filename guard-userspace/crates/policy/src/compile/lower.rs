@@ -201,8 +201,8 @@ impl Lowering<'_> {
                     self.words(tag::COMMAND, words, label);
                 }
             }
-            // The resolver judges names, and the kernel knows who listens.
-            Matcher::Host(_) | Matcher::Own => {}
+            // The resolver judges names, the gateway requests, and the kernel knows who listens.
+            Matcher::Host(_) | Matcher::Request(_) | Matcher::Push(_) | Matcher::Own => {}
         }
         self.within_limit()
     }

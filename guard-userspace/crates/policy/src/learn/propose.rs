@@ -190,7 +190,9 @@ fn peer_pattern(target: &Target) -> Option<String> {
         Target::Host { name, port } => Some(format!("{name}:{port}")),
         Target::Abstract(name) => Some(format!("unix:@{}", escape_word(name))),
         Target::Socket { names } => Some(format!("unix:{}", generalise::spell(names.first()?))),
-        Target::Facility(_) | Target::Port(_) => Lift::pattern_for(target),
+        Target::Facility(_) | Target::Port(_) | Target::Request(_) | Target::Push(_) => {
+            Lift::pattern_for(target)
+        }
         Target::Path { .. } | Target::Command { .. } => None,
     }
 }

@@ -11,6 +11,7 @@ use super::network::{Addresses, Hosts, Ports, normalise_host, parse_network};
 use super::path::PathGlob;
 use super::pieces::Piece;
 use super::variables::Variables;
+use super::web::{PushPattern, RequestPattern, Site};
 use super::words::Words;
 use crate::error::Error;
 use crate::keys::{Key, Tier};
@@ -35,6 +36,8 @@ pub enum Matcher {
         words: Words,
         piped: bool,
     },
+    Request(Box<RequestPattern>),
+    Push(Box<PushPattern>),
 }
 
 impl Matcher {
@@ -58,6 +61,8 @@ impl Matcher {
             match key {
                 Key::Command => matchers.extend(parse_command(&text, variables)?),
                 Key::Listen => matchers.push(Self::Ports(Ports::parse(&text)?)),
+                Key::Request => matchers.push(Self::Request(Box::new(text.try_into()?))),
+                Key::Push => matchers.push(Self::Push(Box::new(text.try_into()?))),
                 Key::Connect => matchers.extend(parse_peer(&text, variables)?),
                 _ => matchers.extend(PathGlob::parse(&text, variables)?.map(Self::Path)),
             }
@@ -74,6 +79,8 @@ impl Matcher {
                 key == Key::Connect && usize::from(*index) < Facility::ALL.len()
             }
             Self::Command { .. } => key == Key::Command,
+            Self::Request(_) => key == Key::Request,
+            Self::Push(_) => key == Key::Push,
             Self::Abstract(_) => key == Key::Connect,
             Self::Address(range) => key == Key::Connect && range.is_valid(),
             Self::Host(hosts) => key == Key::Connect && hosts.is_valid(),
@@ -87,6 +94,8 @@ impl Matcher {
             Self::Path(glob) => glob.size(),
             Self::Abstract(words) | Self::Command { words, .. } => words.pieces().len(),
             Self::Host(hosts) => hosts.name.len(),
+            Self::Request(pattern) => pattern.text().len(),
+            Self::Push(pattern) => pattern.text().len(),
             Self::Address(_) | Self::Own | Self::Facility(_) | Self::Ports(_) => 18,
         }
     }
@@ -99,9 +108,19 @@ impl Matcher {
         }
     }
 
+    /// The servers whose requests it is about.
+    pub fn site(&self) -> Option<&Site> {
+        match self {
+            Self::Request(pattern) => Some(&pattern.site),
+            Self::Push(pattern) => Some(&pattern.site),
+            _ => None,
+        }
+    }
+
     pub fn needs_resolver(&self) -> bool {
         // `*:*` reaches any name server by itself, but `*:443` would be of no use without one.
         matches!(self, Self::Host(hosts) if !hosts.name.is_empty() || !hosts.ports.contains(53))
+            || self.site().is_some()
     }
 }
 
@@ -113,6 +132,8 @@ impl fmt::Display for Matcher {
             Self::Abstract(words) => write!(f, "unix:@{words}"),
             Self::Address(range) => range.fmt(f),
             Self::Host(hosts) => hosts.fmt(f),
+            Self::Request(pattern) => f.write_str(pattern.text()),
+            Self::Push(pattern) => f.write_str(pattern.text()),
             Self::Own => f.write_str("self"),
             Self::Facility(index) => f.write_str(Facility::ALL[usize::from(*index)].name()),
             Self::Ports(ports) => ports.fmt(f),
@@ -140,7 +161,7 @@ fn parse_peer(text: &str, variables: Variables<'_>) -> Result<Vec<Matcher>, Erro
     }
     if text.contains("://") {
         let error = Error::new("`connect` takes a host and a port, not a URL");
-        return Err(error.help("write it like `example.com:443`"));
+        return Err(error.help("write it like `example.com:443`, or use a `request` rule"));
     }
     let Some((host, ports)) = text.rsplit_once(':').filter(|(_, ports)| !ports.contains(']'))
     else {

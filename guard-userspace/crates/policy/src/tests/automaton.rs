@@ -63,20 +63,26 @@ fn pattern(key: Key) -> BoxedStrategy<String> {
 }
 
 fn list() -> impl Strategy<Value = String> {
-    (select(&Tier::ALL[..]), select(&Key::ALL[..])).prop_flat_map(|(tier, key)| {
-        (vec(pattern(key), 1..3), vec(pattern(key), 0..2)).prop_map(move |(rules, exceptions)| {
-            let all = rules.into_iter().chain(exceptions.iter().map(|text| format!("!{text}")));
-            format!("{}.{} = {:?}", tier.name(), key.name(), Vec::from_iter(all))
-        })
-    })
+    (select(&Tier::ALL[..]), select(&Key::ALL[..Key::Request as usize])).prop_flat_map(
+        |(tier, key)| {
+            (vec(pattern(key), 1..3), vec(pattern(key), 0..2)).prop_map(
+                move |(rules, exceptions)| {
+                    let all =
+                        rules.into_iter().chain(exceptions.iter().map(|text| format!("!{text}")));
+                    format!("{}.{} = {:?}", tier.name(), key.name(), Vec::from_iter(all))
+                },
+            )
+        },
+    )
 }
 
 fn lift() -> impl Strategy<Value = Option<Lift>> {
-    (select(&Key::ALL[..]), select(&[Tier::Ask, Tier::Deny][..])).prop_flat_map(|(key, over)| {
-        // The controller answers for commands, and no table does.
-        let over = if key == Key::Command { Tier::Deny } else { over };
-        pattern(key).prop_map(move |pattern| Lift::new(key, &pattern, over).ok())
-    })
+    (select(&Key::ALL[..Key::Request as usize]), select(&[Tier::Ask, Tier::Deny][..]))
+        .prop_flat_map(|(key, over)| {
+            // The controller answers for commands, and no table does.
+            let over = if key == Key::Command { Tier::Deny } else { over };
+            pattern(key).prop_map(move |pattern| Lift::new(key, &pattern, over).ok())
+        })
 }
 
 /// Each list comes from a file of its own, as with `extends`.

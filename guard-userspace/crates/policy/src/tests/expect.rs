@@ -41,7 +41,7 @@ pub fn keys(target: &Target) -> Vec<Vec<u8>> {
             };
             vec![[&[tag::ADDRESS][..], &address.octets(), &peer.port().to_be_bytes()].concat()]
         }
-        Target::Host { .. } => vec![],
+        Target::Host { .. } | Target::Request(_) | Target::Push(_) => vec![],
         Target::Facility(facility) => vec![vec![tag::FACILITY, *facility as u8]],
         Target::Port(port) => vec![[&[tag::PORT][..], &port.to_be_bytes()].concat()],
         Target::Command { names, args, piped } => {
@@ -57,7 +57,7 @@ pub fn right_of(op: Op) -> Right {
         Op::Read => Right::Read,
         Op::Write => Right::Write,
         Op::Delete => Right::Delete,
-        Op::Connect | Op::Listen => Right::Connect,
+        Op::Connect | Op::Listen | Op::Request | Op::Push => Right::Connect,
         Op::Exec | Op::Command | Op::Floor => Right::Exec,
     }
 }
@@ -89,7 +89,7 @@ pub fn expect_as(process: Process, policy: &Resolved, lines: &str) {
         }
         let expected = expected.replace("review", "allow");
         assert_eq!(verdict.map_or("none", Verdict::name), expected, "{line}");
-        if !matches!(target, Target::Host { .. }) {
+        if !keys(&target).is_empty() {
             let first = if process == Process::Agent { record::OWN } else { 0 };
             let cells = keys(&target)
                 .into_iter()

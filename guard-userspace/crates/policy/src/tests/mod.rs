@@ -15,6 +15,7 @@ mod private;
 mod recording;
 mod scale;
 mod spelling;
+mod web;
 
 use std::path::Path;
 

@@ -20,7 +20,7 @@ pub struct Event {
     pub verdict: String,
     /// A policy key, or `floor`.
     pub op: String,
-    /// A path (a directory's ends in `/`), `ADDRESS:PORT`, `HOST:PORT`, `unix:…` or a command.
+    /// A path (a directory's ends in `/`), `ADDRESS:PORT`, `HOST:PORT`, `unix:…`, a command, a request or a push.
     pub target: String,
     pub pid: u32,
     pub uid: u32,

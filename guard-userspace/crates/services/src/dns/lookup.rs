@@ -1,9 +1,11 @@
 //! Answers one question of one scope: judge, ask upstream, admit, and only then reply.
 
 use std::sync::Arc;
+use std::time::Duration;
 
+use guard_protocol::gateway::placeholder_address;
 use guard_protocol::rpc::Channel;
-use guard_protocol::services::{Admit, GetCaller, Judge, Malformed};
+use guard_protocol::services::{Admit, GetCaller, Judge, Lookup, Malformed};
 use guard_sys::watched::Watched;
 use hickory_proto::rr::RecordType;
 
@@ -24,6 +26,9 @@ const FORWARDED: [RecordType; 7] = [
     RecordType::SRV,
     RecordType::TXT,
 ];
+
+/// Behind a proxy, the name servers may not answer for outside names at all.
+const PROXIED_TIME: Duration = Duration::from_secs(1);
 
 /// What all scopes' look-ups have in common.
 pub struct Shared {
@@ -66,15 +71,26 @@ impl Lookups {
             Answer::loopback(question)
         } else {
             let conf = self.shared.resolv_conf.current();
-            let (name, kind, setup) = (name.clone(), question.kind.into(), conf.client_setup());
-            if !self.shared.controller.call(Judge { scope, pid, name, kind, setup }).await? {
+            let (kind, setup) = (question.kind.into(), conf.client_setup());
+            let judge = Judge { scope, pid, name: name.clone(), kind, setup };
+            let lookup = self.shared.controller.call(judge).await?;
+            if lookup == Lookup::Refused {
                 // Any other code makes clients retry, or give up before their next search domain.
                 return Ok(Answer::NO_SUCH_NAME);
             }
             if !FORWARDED.contains(&question.kind) {
                 return Ok(Answer::NO_RECORDS);
             }
-            self.shared.upstream.ask(&conf, question).await
+            let asked = self.shared.upstream.ask(&conf, question);
+            let is_address = matches!(question.kind, RecordType::A | RecordType::AAAA);
+            // A name without a dot is on its way through the search domains.
+            if lookup == Lookup::Proxied && is_address && name.contains('.') {
+                let answer = tokio::time::timeout(PROXIED_TIME, asked).await.ok();
+                let found = answer.filter(|it| it.addresses().next().is_some());
+                found.unwrap_or_else(|| Answer::only(question, placeholder_address(&name)))
+            } else {
+                asked.await
+            }
         };
         let (aliases, addresses) = (answer.aliases().collect(), Vec::from_iter(answer.addresses()));
         if !addresses.is_empty() {

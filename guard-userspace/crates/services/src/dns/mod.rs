@@ -32,13 +32,13 @@ use tokio::io::Interest;
 use tokio::net::UnixDatagram;
 
 use self::lookup::{Lookups, Shared};
-pub use self::peer::Flow;
-use self::peer::Peers;
+pub use self::peer::{Flow, Peers};
 use self::resolv_conf::ResolvConf;
 use self::server::{Budget, Server};
 use self::upstream::Upstream;
 
-fn receive(socket: &UnixDatagram) -> io::Result<(Assignment, Vec<OwnedFd>)> {
+/// The next datagram from the broker, and its sockets.
+pub fn receive(socket: &UnixDatagram) -> io::Result<(Assignment, Vec<OwnedFd>)> {
     let (mut text, mut space) =
         ([0; 256], [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(4))]);
     let mut control = RecvAncillaryBuffer::new(&mut space);

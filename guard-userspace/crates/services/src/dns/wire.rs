@@ -55,6 +55,14 @@ impl Answer {
         Self { code: ResponseCode::NoError, records }
     }
 
+    /// The answer for a name that has this address and no other.
+    pub fn only(question: &Question, address: Ipv4Addr) -> Self {
+        const TTL: u32 = 60;
+        let record = Record::from_rdata(question.name.clone(), TTL, RData::A(address.into()));
+        let records = Vec::from_iter((question.kind == RecordType::A).then_some(record));
+        Self { code: ResponseCode::NoError, records }
+    }
+
     /// What a name server's response says about `question`. Records about other names are dropped.
     pub fn from_response(question: &Question, response: &Message) -> Self {
         let about = |name: &Name, kind| {

@@ -6,17 +6,21 @@ use std::io;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use guard_common::maps::{Admission, AdmissionKey};
+use guard_policy::{Process, Site, fixed_addresses};
 
 use super::Admissions;
 use crate::names::claims::{Claim, ClaimLog};
 use crate::names::hosts::Hosts;
 use crate::names::ports::{Marks, PortMarks};
 use crate::names::rules::{Blame, Rules};
-use crate::names::{BootTime, ScopeId};
+use crate::names::{BootTime, ScopeId, Visit};
 use guard_protocol::dns_limits::LISTED_PER_SCOPE;
 
 /// Where block lists in a hosts file send names. Denying such a name must not close loopback.
 const SINKS: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
+
+/// The gateway tries so many of a name's addresses.
+const MAX_ADDRESSES: usize = 4;
 
 struct Entry {
     claim: Claim,
@@ -31,7 +35,8 @@ impl Entry {
 }
 
 fn marks_of(claim: &Claim, rules: &Rules) -> PortMarks {
-    let marks = rules.marks(&claim.name, claim.address);
+    let mut marks = rules.marks(&claim.name, claim.address);
+    rules.routing.mark(&claim.name, claim.address, claim.expires == BootTime::MAX, &mut marks);
     // Whoever owns a name chooses its aliases, so they can take away but not grant.
     if claim.alias { marks.map(|m| Marks { deny: m.deny, ..Marks::default() }) } else { marks }
 }
@@ -115,8 +120,10 @@ impl Entries {
         for entry in &mut self.answered {
             entry.marks = marks_of(&entry.claim, &rules);
         }
-        let claimed = hosts.iter().map(|(name, address)| {
-            let (name, address) = (name.clone(), *address);
+        let names = rules.routing.inspected.iter().map(Site::name);
+        let fixed = names
+            .flat_map(|name| fixed_addresses(name).into_iter().map(|it| (name.to_owned(), it)));
+        let claimed = hosts.iter().cloned().chain(fixed).map(|(name, address)| {
             Entry::new(Claim { name, address, expires: BootTime::MAX, alias: false }, &rules, 0)
         });
         let is_sunk =
@@ -166,9 +173,31 @@ impl Entries {
         let claimed = self.claimed(peer.ip()).rev().filter(relevant);
         let mut names = Vec::from_iter(claimed.map(|entry| &*entry.claim.name));
         if names.is_empty() && !peer.ip().is_loopback() {
-            names.extend(hosts.iter().find(|(_, it)| *it == peer.ip()).map(|(name, _)| &**name));
+            names.extend(hosts.name_of(peer.ip()));
         }
         self.rules.blame(&names, peer, layer)
+    }
+
+    pub fn visit(&self, peer: SocketAddr, process: Process) -> Visit {
+        let claims = self.claimed(peer.ip()).rev().map(|entry| &entry.claim);
+        let names = claims.filter(|it| !it.alias).map(|it| it.name.clone()).collect();
+        Visit { rules: self.rules.clone(), peer, process, names }
+    }
+
+    /// The addresses of `name` that the kernel would let a visit's process reach: its own first.
+    pub fn addresses(&self, name: &str, Visit { peer, process, .. }: &Visit) -> Vec<IpAddr> {
+        let claims = self.listed.iter().chain(&self.answered).map(|entry| &entry.claim);
+        let mut all =
+            Vec::from_iter(claims.filter(|it| !it.alias && it.name == name).map(|it| it.address));
+        all.sort_by_key(|&it| (it != peer.ip(), it.is_ipv4() == peer.is_ipv4(), it));
+        all.dedup();
+        let is_open = |&address: &IpAddr| {
+            let marks = self.claimed(address).map(|entry| entry.marks.at(peer.port()));
+            let marks = marks.fold(Marks::default(), |sum, it| sum | it);
+            address == peer.ip()
+                || self.rules.admits((address, peer.port()).into(), marks, *process)
+        };
+        all.into_iter().filter(is_open).take(MAX_ADDRESSES).collect()
     }
 
     /// The name that led to each address. Of several, the one that was looked up last.

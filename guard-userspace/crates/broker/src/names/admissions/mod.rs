@@ -10,7 +10,7 @@ use std::path::PathBuf;
 
 use guard_common::maps::{Admission, AdmissionKey};
 
-use self::entries::Entries;
+pub use self::entries::Entries;
 use super::claims::{Claim, ClaimLog};
 use super::hosts::Hosts;
 use super::limits::CLAIMS_PER_AGENT;
@@ -128,6 +128,10 @@ impl Admitted {
     ) -> Option<Blame> {
         let address = peer.ip().to_canonical();
         self.scopes.get(&serial)?.blame((address, peer.port()).into(), layer, hosts)
+    }
+
+    pub fn get(&self, serial: u32) -> Option<&Entries> {
+        self.scopes.get(&serial)
     }
 
     pub fn hosts(&self, serial: u32) -> HashMap<IpAddr, String> {

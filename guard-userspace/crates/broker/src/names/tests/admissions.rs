@@ -95,7 +95,7 @@ fn an_approved_address_expires_in_the_kernel_with_its_approval() {
     rig.claim(10, "a.test", "192.0.2.1", 9);
     let mut approved = rules(stack(&["ask.connect = ['a.test:443']"]), &["a.test:443"]);
     approved.approvals[0].expires = 4;
-    rig.admitted.revise(10, approved, &Vec::new(), 0).unwrap();
+    rig.admitted.revise(10, approved, &Default::default(), 0).unwrap();
     assert!(rig.map.admits(10, "192.0.2.1:443"));
     assert_eq!(rig.map.find(10, "192.0.2.1:443").unwrap().expires, 4);
 }
@@ -111,8 +111,12 @@ fn an_alias_can_deny_but_not_grant() {
     }
     assert!(rig.map.admits(10, "192.0.2.1:443") && !rig.map.admits(10, "192.0.2.1:80"));
     assert!(!rig.map.admits(10, "192.0.2.2:443"));
-    let blame =
-        rig.admitted.blame(10, "[::ffff:192.0.2.2]:443".parse().unwrap(), AGENT_LAYER, &Vec::new());
+    let blame = rig.admitted.blame(
+        10,
+        "[::ffff:192.0.2.2]:443".parse().unwrap(),
+        AGENT_LAYER,
+        &Default::default(),
+    );
     assert_eq!(blame.unwrap().target, "ads.test:443");
 }
 
@@ -120,7 +124,7 @@ fn an_alias_can_deny_but_not_grant() {
 fn a_denied_address_of_the_hosts_file_is_told_by_its_name() {
     let mut rig = Rig::new(100);
     rig.open(10, "allow.connect = ['a.test:443']");
-    let hosts = vec![("db.test".into(), ip("192.0.2.5")), ("localhost".into(), ip("127.0.0.1"))];
+    let hosts = crate::names::hosts::parse_hosts(b"192.0.2.5 db.test\n127.0.0.1 localhost");
     let blame = |peer: &str| rig.admitted.blame(10, peer.parse().unwrap(), AGENT_LAYER, &hosts);
     assert_eq!(blame("192.0.2.5:5432").unwrap().target, "db.test:5432");
     assert_eq!([blame("192.0.2.6:5432"), blame("127.0.0.1:5432")], [None, None]);

@@ -42,7 +42,11 @@ fn under_ceiling(ceiling: &str, stack: Stack) -> Stack {
 
 fn rules(stack: Stack, approved: &[&str]) -> Rules {
     let approval = |target: &&str| Approval::new("id", target, BootTime::MAX, false).unwrap();
-    Rules { stack: Arc::new(stack), approvals: approved.iter().map(approval).collect() }
+    Rules {
+        stack: Arc::new(stack),
+        approvals: approved.iter().map(approval).collect(),
+        routing: Arc::default(),
+    }
 }
 
 fn ip(text: &str) -> IpAddr {

@@ -100,7 +100,7 @@ impl Rig {
         let (runtime, directory) = (Runtime::new().unwrap(), TempDir::new().unwrap());
         let (zone, map, notes) = (Zone::default(), Map::with_room(999), Arc::new(Notes::default()));
         let _entered = runtime.enter();
-        let Sockets { port: upstream_port, all } = Sockets::bind(0).unwrap();
+        let Sockets { port: upstream_port, all } = Sockets::bind(0, true).unwrap();
         let upstream = Server::start(all, zone.clone(), &Budget::default()).unwrap();
         let [resolv_conf, hosts, journal] =
             ["resolv.conf", "hosts", "names"].map(|it| directory.path().join(it));
@@ -130,7 +130,7 @@ impl Rig {
 
         let stack = Arc::new(stack(&[tables]));
         let port = names.open(ID, stack.clone(), notes.clone(), 0).unwrap();
-        names.bind(ID, stack, approvals).unwrap();
+        names.bind(ID, Rules { stack, approvals, routing: Arc::default() }).unwrap();
         notes.pid.store(7, SeqCst);
         Self {
             names,
@@ -239,7 +239,8 @@ fn a_once_approval_serves_one_process() {
     assert!(rig.map.find(1, "192.0.2.1:443").unwrap().expires < after(now(), GRACE));
 
     // The controller may not have heard yet that it is spent.
-    rig.names.bind(ID, Arc::new(stack(&["ask.connect = ['a.test:443']"])), vec![once]).unwrap();
+    let asking = rules(stack(&["ask.connect = ['a.test:443']"]), &[]);
+    rig.names.bind(ID, Rules { approvals: vec![once], ..asking }).unwrap();
     rig.notes.pid.store(8, SeqCst);
     assert_eq!(rig.code("a.test"), ResponseCode::NXDomain);
     assert_eq!(*lock(&rig.notes.heard), ["used abc", "ask a.test:443"]);

@@ -1,5 +1,5 @@
-//! Sends the DNS of scopes with host name rules to the controller, and hides that from the client,
-//! which drops an answer unless it comes from the server that it asked.
+//! Sends a scope's DNS to the resolver, and the connections that need it to the gateway. It hides
+//! that from the client, which drops an answer unless it comes from the server that it asked.
 
 use aya_ebpf::bindings::bpf_sock_addr;
 use aya_ebpf::helpers::generated::bpf_get_socket_cookie;
@@ -8,12 +8,13 @@ use aya_ebpf::programs::SockAddrContext;
 use guard_common::maps::{Endpoint, Redirect};
 
 use crate::kernel::Task;
-use crate::maps::REDIRECTS;
+use crate::maps::{REDIRECTS, ROUTES};
 use crate::pids;
 use crate::scope::Membership;
 
 /// In network order.
-pub const PORT: u16 = 53_u16.to_be();
+pub const DNS_PORT: u16 = 53_u16.to_be();
+const SOCK_STREAM: u32 = 1;
 
 const REFUSE: i32 = 0;
 const PROCEED: i32 = 1;
@@ -59,20 +60,32 @@ impl<const V6: bool> Peer<V6> {
     #[inline(always)]
     fn redirect(self) -> i32 {
         let server = self.get();
-        if server.port != PORT {
+        // SAFETY: the context is valid.
+        let is_stream = unsafe { (&raw const (*self.0).type_).read_volatile() } == SOCK_STREAM;
+        if server.port != DNS_PORT && !is_stream {
             return PROCEED;
         }
-        let port = match Membership::current() {
-            Membership::Guarded(scope) => scope.dns_port().to_be(),
-            Membership::Unguarded => 0,
+        let ports = match Membership::current() {
+            Membership::Guarded(scope) => scope.ports(),
+            Membership::Unguarded => return PROCEED,
             Membership::Unknown => return REFUSE,
         };
-        if port != 0 {
-            let note = Redirect { server, port: port.into(), pid: pids::of(Task::current()) };
-            // Without the note the query gets no answer, but it still doesn't leave.
+        let note = if server.port == DNS_PORT {
+            Redirect { server, port: ports.dns.to_be(), caller: 0, pid: pids::of(Task::current()) }
+        } else if ports.gateway == 0 {
+            return PROCEED;
+        } else {
+            // The hook that allowed this call has chosen. To look at the admissions again here would
+            // let a connection go round the gateway whose admission has been withdrawn in between.
+            let Some(route) = ROUTES.get_ptr(Task::current().0) else { return REFUSE };
+            // SAFETY: the entry stays allocated while this program runs.
+            unsafe { *route }
+        };
+        if note.port != 0 {
+            // Without the note the client isn't served, but nothing leaves.
             let _ = REDIRECTS.insert(self.cookie(), note, 0);
             let family = if server.is_v4() { server.address[2] } else { 0 };
-            self.set(Endpoint::v6([0, 0, family, server.loopback_word()], port));
+            self.set(Endpoint::v6([0, 0, family, server.loopback_word()], note.port));
         }
         PROCEED
     }
@@ -85,7 +98,7 @@ impl<const V6: bool> Peer<V6> {
         {
             // SAFETY: the entry stays allocated while this program runs.
             let redirect = unsafe { *entry };
-            if redirect.port == peer.port.into() {
+            if redirect.port == peer.port {
                 self.set(redirect.server);
             }
         }
@@ -103,12 +116,12 @@ macro_rules! programs {
 }
 
 programs! {
-    dns_connect4: connect4, false, redirect;
-    dns_connect6: connect6, true, redirect;
-    dns_sendmsg4: sendmsg4, false, redirect;
-    dns_sendmsg6: sendmsg6, true, redirect;
-    dns_recvmsg4: recvmsg4, false, restore;
-    dns_recvmsg6: recvmsg6, true, restore;
-    dns_peer4: getpeername4, false, restore;
-    dns_peer6: getpeername6, true, restore;
+    redirect_connect4: connect4, false, redirect;
+    redirect_connect6: connect6, true, redirect;
+    redirect_sendmsg4: sendmsg4, false, redirect;
+    redirect_sendmsg6: sendmsg6, true, redirect;
+    redirect_recvmsg4: recvmsg4, false, restore;
+    redirect_recvmsg6: recvmsg6, true, restore;
+    redirect_peer4: getpeername4, false, restore;
+    redirect_peer6: getpeername6, true, restore;
 }
