@@ -10,7 +10,7 @@ use anyhow::{Context, Result, ensure};
 use crate::kernel::{Arch, Kernel};
 use crate::payload::Payload;
 use crate::vm::{self, Vm};
-use crate::{build, host};
+use crate::{agents, build, host};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,7 +28,8 @@ pub struct Args {
     sections: Vec<String>,
 }
 
-const SECTIONS: [&str; 6] = ["calls", "jobs", "launches", "checkpoints", "sharing", "compiling"];
+const SECTIONS: [&str; 7] =
+    ["calls", "jobs", "launches", "checkpoints", "sharing", "gateway", "compiling"];
 
 /// Six letters that look random.
 fn word(number: u64) -> String {
@@ -87,6 +88,9 @@ fn in_guest(programs: &[&Path], vm: &Vm, sections: &str) -> Result<String> {
         let name = program.file_name().context("a program needs a name")?;
         payload.copy(program, &format!("bin/{}", name.display()))?;
     }
+    if sections.contains("gateway") {
+        agents::add_wheels(&mut payload, &["mitmproxy"], "mitmproxy")?;
+    }
     let unit = if vm.icount { "instructions" } else { "nanoseconds of wall time under KVM" };
     let mut tables = format!("\nLinux {}, in {unit}\n", vm.kernel);
     let status = vm.run(payload, &format!("guard-bench compare dev {sections}"), |line| {
@@ -104,6 +108,7 @@ pub fn run(args: &Args) -> Result<()> {
     let wanted = SECTIONS
         .into_iter()
         .filter(|it| args.sections.is_empty() || args.sections.contains(&it.to_string()));
+    let wanted = wanted.filter(|it| !args.host || *it != "gateway" || !args.sections.is_empty());
     let (compiling, others): (Vec<_>, Vec<_>) = wanted.partition(|it| *it == "compiling");
     if !others.is_empty() {
         let bench = build::binaries("dev", Arch::Amd64, &["guard-bench"])?.join("guard-bench");

@@ -41,9 +41,8 @@ fn pem(label: &str, der: &[u8]) -> String {
 }
 
 pub struct WebServer {
-    /// In PEM: its CA's certificate, and its own with its key.
+    /// Its CA's certificate, in PEM.
     pub authority: String,
-    pub identity: String,
     /// Each request so far.
     pub seen: Arc<Mutex<Vec<Seen>>>,
 }
@@ -99,7 +98,6 @@ impl WebServer {
         params.use_authority_key_identifier_extension = true;
         let key = KeyPair::generate().unwrap();
         let own = params.signed_by(&key, &issuer).unwrap();
-        let identity = pem("CERTIFICATE", own.der()) + &pem("PRIVATE KEY", &key.serialize_der());
 
         #[expect(deprecated, reason = "it is the provider that the workspace has")]
         let builder = rustls::ServerConfig::builder_with_provider(
@@ -134,6 +132,6 @@ impl WebServer {
                     .block_on(serve)
             });
         }
-        Self { authority: pem("CERTIFICATE", issuer.der()), identity, seen }
+        Self { authority: pem("CERTIFICATE", issuer.der()), seen }
     }
 }

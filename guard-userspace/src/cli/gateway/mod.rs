@@ -28,13 +28,8 @@ fn value_of(name: &str) -> Option<String> {
     spellings(name).into_iter().flat_map(env::var).find(|it| !it.trim().is_empty())
 }
 
-/// Those that the environment names, unless the agent is to use them by itself.
-fn proxies(needs: &Needs, peers: &[(String, String)], variables: &mut Variables) -> Proxies {
-    // An agent that may reach any host loses nothing by going through the gateway.
-    if peers.iter().any(|it| needs.reached.contains(&it.1)) && !(needs.has_gateway && needs.is_open)
-    {
-        return Proxies::default();
-    }
+/// Those that the environment names. The agent goes without their variables.
+fn proxies(variables: &mut Variables) -> Proxies {
     let mut parse = |name: &str| {
         let url = value_of(name)?;
         variables.extend(spellings(name).map(|it| (it, None)));
@@ -108,14 +103,14 @@ impl Outfitter<'_> {
         let peers = peers.chain(logins.iter().map(|it| it.0.clone())).collect();
         let (mut needs, mut variables) =
             (ask(calls::GetNeeds { serial, peers })?, Variables::new());
-        needs.credentials.retain(|it| self.starts || !it.is_private);
+        // A policy that allows the proxy itself has the agent go round the gateway. One that allows any host loses nothing by it.
+        let is_direct = self.discovery.proxies.iter().any(|it| needs.reached.contains(&it.1))
+            && !(needs.has_gateway && needs.is_open);
+        let is_served = self.starts && !is_direct;
+        needs.credentials.retain(|it| is_served || !it.is_private);
         logins.retain(|(peer, _)| needs.has_gateway && needs.reached.contains(peer));
         let equipment = Equipment {
-            proxies: if self.starts {
-                proxies(&needs, &self.discovery.proxies, &mut variables)
-            } else {
-                Proxies::default()
-            },
+            proxies: if is_served { proxies(&mut variables) } else { Proxies::default() },
             logins: logins.into_iter().map(|it| it.1).collect(),
             secrets: secrets::fetch(self, &needs.credentials, &mut variables),
             authority: None,

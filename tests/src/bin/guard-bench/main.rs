@@ -4,6 +4,7 @@ mod checkpoints;
 mod contenders;
 mod controller;
 mod discovery;
+mod gateway;
 mod holds;
 mod jobs;
 mod keys;
@@ -11,6 +12,9 @@ mod landlock;
 mod neighbours;
 mod sharing;
 mod tree;
+#[expect(dead_code, reason = "the cases use more of it")]
+#[path = "../../support/web.rs"]
+mod web;
 mod work;
 
 use std::collections::BTreeMap;
@@ -29,6 +33,7 @@ enum Section {
     Launches,
     Checkpoints,
     Sharing,
+    Gateway,
 }
 
 #[derive(Parser)]
@@ -49,6 +54,8 @@ enum Mode {
     },
     /// Play a part in what one user costs another
     Act { act: sharing::Act },
+    /// Time connections to the server of the gateway section, through the proxy at this port if any
+    Connections { proxy: Option<u16> },
     /// Time what `run` looks at in this directory
     Discover,
     /// Time a checkout of the repository in this directory
@@ -133,6 +140,9 @@ fn compare(user: &str, sections: &[Section]) -> Result<()> {
         checkpoints::report(&tree, daemon.0.id())?;
         holds::report(&tree)?;
     }
+    if wants(Section::Gateway) {
+        gateway::report(&tree)?;
+    }
     Ok(())
 }
 
@@ -146,6 +156,7 @@ fn main() -> Result<()> {
             work::run(part, daemon)
         }
         Mode::Checkout { daemon } => checkpoints::time_checkout(daemon),
+        Mode::Connections { proxy } => gateway::time_connections(proxy),
         Mode::Discover => discovery::time(),
         Mode::Act { act } => sharing::act(act),
         Mode::Launch { daemon, count, command } => controller::time_launch(daemon, count, &command),

@@ -24,7 +24,7 @@ pub enum Part {
 
 /// Prints the least mean of a few rounds, after one that warms every cache. The least is the one
 /// that other work on the machine disturbed least.
-fn time(
+pub fn time(
     name: &str,
     rounds: u32,
     count: usize,

@@ -68,9 +68,7 @@ fn wget_and_git_with_lfs_work() {
         &scratch,
         "git lfs install; git lfs track '*.bin'; echo large >a.bin; git add .; git commit -qm large",
     );
-    let agent = trusting(Agent::new(&scratch))
-        .flags(&["--with", "github"])
-        .env("AGENT_GUARD_GITHUB_REPOSITORY", "acme/app");
+    let agent = trusting(Agent::new(&scratch)).flags(&["--with", "gh"]);
     let script = "wget -qO- --header \"Authorization: token $GH_TOKEN\" https://api.github.com/repos/acme/app
         git push -q origin HEAD:large; git clone -qb large https://github.com/acme/app.git $TMPDIR/clone; cat $TMPDIR/clone/a.bin; rm -rf $TMPDIR/clone";
     works(&agent, script).says("default_branch").says("large");

@@ -59,7 +59,7 @@ fn host_rules_hold_through_a_proxy_whose_password_the_agent_never_sees() {
     wrong
         .sh(&format!("{CURL} https://a.test/"))
         .fails()
-        .says("the proxy at http://127.0.0.1:3128 failed: it answered 40");
+        .says("the proxy at http://localhost:3128 failed: it answered 40");
 
     let daemon = Daemon::stopped();
     sh(&format!("chmod 600 {}", daemon.write("proxy-login", "me:hunter2\r\n")));
