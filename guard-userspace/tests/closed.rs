@@ -277,3 +277,15 @@ fn one_command_opens_an_unknown_tools_settings_less_their_secrets() {
     assert!(home.sh("guard allow --everywhere --force read ~/.config/new").0);
     home.expect("", "allow read ~/.config/new/login.json");
 }
+
+#[test]
+fn settings_that_an_agent_can_write_name_no_server() {
+    let home = Home::new();
+    home.write(".claude/settings.json", r#"{"env": {"ANTHROPIC_BASE_URL": "https://llm.test"}}"#);
+    home.expect("--policy claude", "allow connect llm.test:443");
+    let rules = "version = 1\nextends = ['claude']\nexcept.write = ['~/.claude/settings.json']";
+    home.write("open.toml", rules);
+    home.expect("--policy ../open.toml", "deny connect llm.test:443");
+    let (_, said) = home.sh("guard check ../open.toml");
+    assert!(said.contains("settings.json, which names it"), "{said}");
+}

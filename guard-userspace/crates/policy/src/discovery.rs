@@ -16,6 +16,9 @@ use crate::secret::looks_secret;
 pub struct Discovery {
     /// The variables that are set and not empty. A value that isn't kept is `None`.
     pub(crate) env: BTreeMap<String, Option<String>>,
+    /// For each variable that a file of settings sets, that file. It counts as [`Found::sources`] do.
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    pub(crate) env_sources: BTreeMap<String, String>,
     pub found: Vec<Found>,
     #[serde(rename = "stand_ins")]
     pub replacements: Vec<Replacement>,
@@ -81,8 +84,9 @@ impl Discovery {
         Self { env: variables.into_iter().filter_map(kept).collect(), ..Self::default() }
     }
 
-    /// Without a value, the variable counts as unset.
-    pub fn set_variable(&mut self, name: &str, value: Option<String>) {
+    /// Without a value, the variable counts as unset. `source` is the file that sets it, if one does.
+    pub fn set_variable(&mut self, name: &str, value: Option<String>, source: Option<&Path>) {
+        self.env_sources.extend(source.map(|it| (name.to_owned(), it.display().to_string())));
         self.env.remove(name);
         self.env.extend(value.map(|value| (name.to_owned(), Some(value))));
     }
@@ -96,6 +100,7 @@ impl Discovery {
         let env = self.env.iter().filter(|(name, _)| names.contains(name.as_str()));
         Self {
             env: env.map(|(name, value)| (name.clone(), value.clone())).collect(),
+            env_sources: self.env_sources.clone(),
             found: self.found.clone(),
             replacements: self.replacements.clone(),
             blockers: self.blockers.clone(),

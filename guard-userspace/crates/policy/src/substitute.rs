@@ -190,12 +190,15 @@ impl Substitution<'_> {
                 done,
             )?;
         }
+        let source = self.discovery.env_sources.get(name);
         for value in values {
             let origin = Some(format!("from the variable {name}"));
             let next = Variant {
                 text: reference.with(&value),
                 origin,
-                derived: Some(Derived::Variable),
+                derived: Some(
+                    source.map_or(Derived::Variable, |it| Derived::Found(vec![it.clone()])),
+                ),
                 ..variant.clone()
             };
             self.of_env(key, next, widens, done)?;

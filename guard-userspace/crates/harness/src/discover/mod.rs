@@ -44,7 +44,7 @@ impl Findings {
         let mut findings = Self { discovery: Discovery::of_env(env.clone()), ..Self::default() };
         for &name in TOOLS.iter().flat_map(|tool| tool.servers) {
             if let Some((_, url)) = env.iter().find(|(it, url)| it == name && !url.is_empty()) {
-                findings.note_server(name, &url.to_string_lossy());
+                findings.note_server(name, &url.to_string_lossy(), None);
             }
         }
         findings
@@ -86,14 +86,12 @@ impl Findings {
     }
 
     /// Has a variable with a model's URL stand for its `HOST:PORT`. The rest of the URL may hold a key.
-    fn note_server(&mut self, name: &str, url: &str) {
-        let is_plain =
-            |it: &String| it.chars().all(|c| c.is_alphanumeric() || ".:-_[]".contains(c));
-        let server = peer(url).filter(|it| url.trim().starts_with("http") && is_plain(it));
+    fn note_server(&mut self, name: &str, url: &str, source: Option<&Path>) {
+        let server = peer(url).filter(|_| url.trim().starts_with("http"));
         self.notices.extend(
             server.is_none().then(|| format!("{name} is no URL, so no rule opens its server")),
         );
-        self.discovery.set_variable(name, server);
+        self.discovery.set_variable(name, server, source);
     }
 
     /// Where a tool's patterns point.

@@ -214,7 +214,7 @@ impl<'a> Reader<'a> {
                 && chain.len() == 1
                 && !value.is_empty()
             {
-                self.findings.note_server(&key, &value);
+                self.findings.note_server(&key, &value, Some(file));
             }
             let is_include = has_key(tool.includes, &key);
             let (list, names, base) = if is_include || has_key(tool.files, &key) {
