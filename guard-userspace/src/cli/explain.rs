@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::check::cite;
 use super::choice::{self, Choice};
-use super::machine::{Machine, own_filesystems};
+use super::machine::Machine;
 use super::options::key_parser;
 use crate::cli::survey::Survey;
 use guard_harness::machine::{OsSystem, caller_context, real_path};
@@ -59,10 +59,11 @@ pub fn run(args: Args) -> Result<ExitCode> {
             let context = caller_context(args.workspace.as_deref())?;
             context.workspace.as_deref().into_iter().for_each(Survey::warn_about);
             let machine = Machine::as_configured()?;
+            machine.admit(&context)?;
             let source = args.choice.policy_source("workspace")?;
             let policy = choice::load(&source, &context, &machine.config)?;
             let policy = policy.resolve(&context, &OsSystem)?.reviewing(&context, &[])?;
-            (machine.stack(policy, &context)?, own_filesystems()?)
+            (machine.stack(policy, &context)?, machine.filesystems)
         }
     };
     let targets = match &args.target[..] {

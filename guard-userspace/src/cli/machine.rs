@@ -21,7 +21,7 @@ pub fn settings() -> Config {
 }
 
 /// The mounts that an agent started here would have.
-pub fn own_filesystems() -> Result<Vec<Filesystem>> {
+fn own_filesystems() -> Result<Vec<Filesystem>> {
     const MAY_FOLD_CASE: [&str; 5] = ["bcachefs", "ext4", "f2fs", "overlay", "tmpfs"];
     let own = Process::open(std::process::id()).and_then(|it| mounts::of(&it));
     let (mut namespace, _) = Namespace::new(own.context("opening mountinfo")?);
@@ -43,7 +43,7 @@ pub struct Machine {
     pub config: Config,
     floor: Floor,
     ceiling: Option<Parsed>,
-    filesystems: Vec<Filesystem>,
+    pub filesystems: Vec<Filesystem>,
 }
 
 impl Machine {
@@ -56,13 +56,23 @@ impl Machine {
         })
     }
 
-    /// This machine. A ceiling that doesn't load is for `check --config` to report.
+    /// This machine. A ceiling that doesn't load is only a warning, since root may keep it unreadable.
     pub fn as_configured() -> Result<Self> {
         let config = settings();
-        let ceiling = config
-            .ceiling(&OsSystem)
-            .and_then(|spec| load(spec, &config.policy_dir, &OsSystem).ok());
+        let ceiling = config.ceiling(&OsSystem).and_then(|spec| {
+            let warn = |error: &_| {
+                eprintln!("warning: the ceiling is left out, so a run may get less: {error}");
+            };
+            load(spec, &config.policy_dir, &OsSystem).inspect_err(warn).ok()
+        });
         Self::new(config, None, ceiling)
+    }
+
+    /// Fails as `run` would, if the ceiling lets no agent work there.
+    pub fn admit(&self, context: &Context) -> Result<()> {
+        let enforced = self.ceiling.iter().find(|it| !it.audits());
+        let admitted = enforced.map_or(Ok(()), |it| it.admits(context, &OsSystem));
+        admitted.context("under the administrator's ceiling")
     }
 
     pub fn resolve(&self, parsed: &Parsed, context: &Context) -> Result<Resolved> {

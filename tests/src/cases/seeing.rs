@@ -110,6 +110,10 @@ fn explain_agrees_with_the_ceiling_about_a_harness() {
         shell(DEV, &explain).ran().exits(i32::from(!is_allowed)).says("ceiling policy");
         agent.command(&[&native]).ran().exits(if is_allowed { 0 } else { 126 });
     }
+    let elsewhere = format!("{explain} --workspace {}", scratch.mkdir("~/other"));
+    shell(DEV, &elsewhere).ran().exits(1).says("the workspace can't be /home/dev/other");
+    daemon.write("ceiling.toml", "version = 1\nextnds = []");
+    shell(DEV, &explain).ran().says("the ceiling is left out").says("ceiling.toml:2");
 }
 
 fn a_log_that_cannot_be_written_is_told_of() {
