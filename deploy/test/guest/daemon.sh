@@ -8,7 +8,7 @@ the_unit_is_hardened() {
 }
 
 journal_fields() {
-    journalctl --output json AGENT_GUARD_AGENT=journal | jq -r '[.AGENT_GUARD_SUBAGENT,
+    journalctl --output json AGENT_GUARD_AGENT=journal AGENT_GUARD_PROCESS=child | jq -r '[.AGENT_GUARD_SUBAGENT,
         .AGENT_GUARD_VERDICT, .AGENT_GUARD_OP, .AGENT_GUARD_TARGET, .AGENT_GUARD_POLICY,
         .AGENT_GUARD_RULE] | join(" ")' | grep .
 }

@@ -48,6 +48,7 @@ telegram_releases_a_held_command_under_the_unit() {
     with_rules '[ask]\ncommand = ["touch *"]' touch approved
     test -e /srv/work/approved
     eventually grep '"by":"telegram:7"' /var/lib/agent-guard/answers.jsonl
+    eventually journalctl --grep 'by Telegram user 7' AGENT_GUARD_BY=telegram:7 AGENT_GUARD_COUNT=0
     cp /run/config.toml /etc/agent-guard/config.toml
     rm /etc/agent-guard/telegram.token
     systemctl restart agent-guard.service

@@ -13,8 +13,8 @@ use guard_broker::events::Snapshot;
 use guard_harness::machine::OsSystem;
 use guard_policy::text::{printable, warn};
 use guard_protocol::calls;
-use guard_protocol::config::Config;
-use guard_protocol::events::{Event, Summary, timestamp};
+use guard_protocol::config::{self, Config};
+use guard_protocol::events::{Event, Summary, ocsf, timestamp};
 use guard_protocol::requests::{Filter, Reply};
 use guard_protocol::{Client, own_denials};
 
@@ -33,13 +33,36 @@ pub struct Args {
     #[arg(long, value_name = "TIME", value_parser = parse_time)]
     since: Option<String>,
     /// Print JSON lines
-    #[arg(long)]
+    #[arg(long, conflicts_with = "format")]
     json: bool,
+    /// How to print them
+    #[arg(long, value_enum, default_value_t)]
+    format: Format,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct EventArgs {
+    #[command(flatten)]
+    args: Args,
+    /// Show the trail too: starts and ends of agents, answers and reviews. `--format ocsf` implies it
+    #[arg(long, conflicts_with = "summary")]
+    all: bool,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    #[default]
+    Text,
+    Json,
+    /// JSON lines in the Open Cybersecurity Schema Framework
+    Ocsf,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Log {
+enum Log {
     Denials,
+    /// The denials and the trail.
+    All,
     Activity,
 }
 
@@ -67,10 +90,12 @@ fn from_controller(mut client: Client, request: calls::Events, sink: Sink) -> an
 
 fn from_log(which: Log, sink: Sink) -> anyhow::Result<()> {
     let config = Config::load(None, &OsSystem)?;
-    let log = if which == Log::Denials { config.log } else { config.activity };
-    let snapshot = Snapshot::take(&log);
-    let why = || format!("no daemon is running, and {} can't be read", log.path.display());
-    for entry in snapshot.with_context(why)?.events() {
+    let take = |log: &config::Log| {
+        let why = || format!("no daemon is running, and {} can't be read", log.path.display());
+        Snapshot::take(log).with_context(why)
+    };
+    let log = take(if which == Log::Activity { &config.activity } else { &config.log })?;
+    for entry in log.merged((which == Log::All).then(|| take(&config.trail)).transpose()?) {
         match entry {
             Some(event) => sink(event)?,
             None => warn(Snapshot::DAMAGED),
@@ -139,11 +164,22 @@ fn print_by_actor(summary: Summary) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub fn run(args: Args, which: Log) -> anyhow::Result<ExitCode> {
-    let filter = Filter { agent: args.agent, since: args.since };
-    let show = |event: Event| match args.json {
-        true => print(serde_json::to_string(&event)?),
-        false => print(format_args!("{} {}", printable(&event.time), event.describe())),
+pub fn events(EventArgs { args, all }: EventArgs) -> anyhow::Result<ExitCode> {
+    let all = all || args.format == Format::Ocsf && !args.summary;
+    run(args, if all { Log::All } else { Log::Denials })
+}
+
+pub fn activity(args: Args) -> anyhow::Result<ExitCode> {
+    run(args, Log::Activity)
+}
+
+fn run(args: Args, which: Log) -> anyhow::Result<ExitCode> {
+    let filter = Filter { agent: args.agent, since: args.since, trail: which == Log::All };
+    let format = if args.json { Format::Json } else { args.format };
+    let show = |event: Event| match format {
+        Format::Json => print(serde_json::to_string(&event)?),
+        Format::Ocsf => print(ocsf(&event)),
+        Format::Text => print(format_args!("{} {}", printable(&event.time), event.describe())),
     };
     let mut summary = Summary::default();
     let mut sink = |event: Event| match filter.matches(&event) {
@@ -157,7 +193,7 @@ pub fn run(args: Args, which: Log) -> anyhow::Result<ExitCode> {
     let (asked, follow) = (filter.clone(), args.follow);
     let request = calls::Events { records: which == Log::Activity, filter: asked, follow };
     // Only a guarded process gets an answer on agent.sock, and only there.
-    if let Some(events) = (which == Log::Denials && !follow).then(own_denials).and_then(Result::ok)
+    if let Some(events) = (which != Log::Activity && !follow).then(own_denials).and_then(Result::ok)
     {
         events.into_iter().try_for_each(sink)?;
     } else if args.follow {
@@ -168,7 +204,7 @@ pub fn run(args: Args, which: Log) -> anyhow::Result<ExitCode> {
         from_log(which, &mut sink)?;
     }
     match which {
-        Log::Activity if !args.json => print_by_actor(summary)?,
+        Log::Activity if format == Format::Text => print_by_actor(summary)?,
         _ => summary.groups().into_iter().try_for_each(show)?,
     }
     Ok(ExitCode::SUCCESS)

@@ -59,7 +59,7 @@ enum Command {
     /// Show the guarded agents and their subagents
     Status(status::Args),
     /// Show denials
-    Events(events::Args),
+    Events(events::EventArgs),
     /// Show the allowed actions that were recorded
     Activity(events::Args),
     /// Show what an agent changed in a run
@@ -112,8 +112,8 @@ impl Command {
             Self::Daemon(args) => daemon::run(args),
             Self::Attach(args) => attach::run(args),
             Self::Status(args) => status::run(args),
-            Self::Events(args) => events::run(args, events::Log::Denials),
-            Self::Activity(args) => events::run(args, events::Log::Activity),
+            Self::Events(args) => events::events(args),
+            Self::Activity(args) => events::activity(args),
             Self::Changes(args) => changes::run(args),
             Self::Undo(args) => undo::run(args),
             Self::Review(args) => review::run(args),

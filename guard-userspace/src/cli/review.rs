@@ -8,6 +8,8 @@ use anyhow::{Context as _, bail, ensure};
 use guard_harness::machine::{OsSystem, find_context, real_path};
 use guard_policy::text::{printable, warn};
 use guard_policy::{Context, Resolved, Reviewed, Stack};
+use guard_protocol::calls::NoteReview;
+use guard_protocol::review::MAX_NOTED_PATHS;
 use guard_review::{Carried, Change, Outcome, Reviewer, Store, become_reader};
 use guard_sys::process::keep_only;
 use guard_sys::users::User;
@@ -71,6 +73,17 @@ fn carried(all: &[Carried]) -> Option<String> {
     )
 }
 
+/// Tells the trail of settled changes. Without `accept`, nobody answered. They stay settled if that fails.
+pub fn note(workspace: Option<&Path>, paths: &[String], accept: Option<bool>) {
+    let tell = |paths: &[String]| {
+        let workspace = workspace.map(|it| it.display().to_string());
+        guard_protocol::ask(NoteReview { workspace, paths: paths.to_vec(), accept })
+    };
+    if let Err(error) = paths.chunks(MAX_NOTED_PATHS).try_for_each(tell) {
+        warn(&format!("the trail lacks this review: {error:#}"));
+    }
+}
+
 /// What there is to say of a run's end.
 pub fn messages(outcome: Outcome) -> Vec<String> {
     let aside = "set aside, since these would run outside the guard. To see or accept them: agent-guard review";
@@ -110,6 +123,7 @@ pub fn recover(
                 .collect::<anyhow::Result<Vec<_>>>()
         };
         for outcome in apart(keep_only, finish).context("settling what an earlier run left")? {
+            note(context.workspace.as_deref(), &outcome.aside, None);
             let is_whole = outcome.failures.is_empty();
             messages(outcome).iter().for_each(|it| warn(&format!("of an earlier run: {it}")));
             ensure!(is_whole, "an earlier run has left changes that can't be settled");
@@ -207,7 +221,10 @@ fn settle(args: &Args, store: &Store, home: &Path) -> anyhow::Result<u8> {
                 "set aside"
             };
             match result {
-                Ok(()) => print(printable(&format!("{verb} {}", change.shown.path)))?,
+                Ok(()) => {
+                    note(None, std::slice::from_ref(&change.shown.path), Some(args.accept));
+                    print(printable(&format!("{verb} {}", change.shown.path)))?;
+                }
                 Err(error) => {
                     warn(&printable(&format!("{}: {error:#}", change.shown.path)));
                     status = 1;

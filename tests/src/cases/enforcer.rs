@@ -59,7 +59,10 @@ fn a_broker_that_is_taken_over_does_not_become_root() {
         is_refused(enforcer::change_file(own.into(), FileChange::Rename(path.into())), "isn't");
     }
     let logs = ["/etc/shadow", "/etc/passwd"].map(Into::into);
-    is_refused(enforcer::configure(Paths { logs, settings: Vec::new() }), "set already");
+    is_refused(
+        enforcer::configure(Paths { logs: logs.into(), settings: Vec::new() }),
+        "set already",
+    );
     sh("cmp /etc/shadow /etc/shadow.kept; rm /etc/shadow.kept /tmp/shadow.toml");
 
     // Nothing of a process that isn't held can be read, and it can't be killed.

@@ -138,7 +138,7 @@ fn the_log_survives_a_torn_line_and_a_full_disk_and_rotates() {
     probe.finish();
     assert_in_service(&scratch);
     wait_until("the oldest file to go", || {
-        sh("cd /var/log/agent-guard; echo *") == "events.jsonl events.jsonl.1 events.jsonl.2"
+        sh("cd /var/log/agent-guard; echo events*") == "events.jsonl events.jsonl.1 events.jsonl.2"
     });
     for number in [1, 2] {
         let file = format!("{EVENT_LOG}.{number}");

@@ -35,5 +35,6 @@ mod seeing;
 mod sharing;
 mod smoke;
 mod subagents;
+mod trail;
 mod undo;
 mod work;

@@ -27,7 +27,7 @@ pub fn run(options: Options) -> anyhow::Result<()> {
     let ceiling = config.ceiling.clone().filter(|it| !guard_policy::is_name(it)).map(Into::into);
     let settings = config.approvals.secret_files().into_iter().chain([config.policy_dir.clone()]);
     enforcer::configure(Paths {
-        logs: [&config.log, &config.activity].map(|log| log.path.clone().into()),
+        logs: config.logs().map(|log| log.path.clone().into()).into(),
         settings: settings.map(Into::into).chain(ceiling).collect(),
     })?;
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use crate::activity::Activity;
 use crate::approvals::{Approvals, Sessions};
 use crate::counters::Counters;
-use crate::events::{EventBus, Histories, Log};
+use crate::events::{EventBus, Histories, Log, Trail};
 use crate::mounts::Mounts;
 use crate::names::HostNames;
 use crate::pacing::Pacer;
@@ -41,6 +41,7 @@ pub struct Broker {
     pub policies: Policies,
     pub tables: Tables,
     pub approvals: Approvals,
+    pub trail: Trail,
     pub sessions: Sessions,
     pub histories: Histories,
     pub supervisor: Supervisor,
@@ -79,6 +80,7 @@ impl Broker {
         let cgroups = guard_sys::cgroup::root().context("cgroup v2 isn't mounted")?;
         let shares = Shares::new(config.shares.clone());
         let (tables, leases) = Tables::open(shares.clone(), slots.iter().map(|it| it.binding));
+        let trail = Trail::new(Log::sparing(config.trail.clone(), config.shares.log_bytes));
         let broker: &Self = Box::leak(Box::new(Self {
             policies: Policies::load(
                 &config,
@@ -86,7 +88,8 @@ impl Broker {
                 &shares,
             )?,
             tables,
-            approvals: Approvals::open(STATE_DIR.as_ref(), config.approvals.clone()),
+            approvals: Approvals::open(STATE_DIR.as_ref(), config.approvals.clone(), trail.clone()),
+            trail,
             sessions: Sessions::default(),
             histories: Histories::default(),
             supervisor: Supervisor::default(),

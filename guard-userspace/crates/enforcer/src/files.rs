@@ -20,7 +20,7 @@ use crate::wire::Fd;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Paths {
     /// Each stands for itself, and for its name with one more extension.
-    pub logs: [OsString; 2],
+    pub logs: Vec<OsString>,
     /// Files and directories to read.
     pub settings: Vec<OsString>,
 }
@@ -187,7 +187,7 @@ mod tests {
 
     #[test]
     fn only_the_state_and_the_logs_are_the_brokers() {
-        let logs = ["/var/log/events.jsonl", "/srv/activity"].map(OsString::from);
+        let logs = ["/var/log/events.jsonl", "/srv/activity"].map(OsString::from).into();
         let paths = Paths { logs, settings: Vec::new() };
         let is_own = |path: &&str| is_state(path.as_ref()) || paths.has_log(path.as_ref());
         let own = "/var/log/events.jsonl /var/log/events.jsonl.3 /srv/activity.kept \

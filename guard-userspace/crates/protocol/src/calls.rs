@@ -81,6 +81,8 @@ calls! {
     Monitor { token: String } -> News;
     /// Puts more patterns under review for a run. Gives all its rules, unless its agent has ended.
     Review { token: String, patterns: Vec<String> } -> Option<Reviewed>;
+    /// Tells the trail of changes that the caller has settled. Without `accept`, nobody answered.
+    NoteReview { workspace: Option<String>, paths: Vec<String>, accept: Option<bool> } -> ();
 }
 
 calls! {

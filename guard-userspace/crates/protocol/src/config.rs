@@ -22,8 +22,9 @@ pub struct Config {
     pub ceiling: Option<String>,
     pub log: Log,
     /// The log of allowed actions.
-    #[serde(deserialize_with = "activity_log")]
     pub activity: Log,
+    /// The log of agents' starts and ends, and of people's answers.
+    pub trail: Log,
     pub checkpoints: Checkpoints,
     pub approvals: approvals::Config,
     pub shares: Shares,
@@ -109,6 +110,7 @@ impl Default for Config {
             ceiling: None,
             log: Log::default(),
             activity: Log { path: paths::ACTIVITY_LOG.into(), ..Log::default() },
+            trail: Log { path: paths::TRAIL_LOG.into(), ..Log::default() },
             checkpoints: Checkpoints::default(),
             approvals: approvals::Config::default(),
             shares: Shares::default(),
@@ -120,12 +122,6 @@ impl Default for Log {
     fn default() -> Self {
         Self { path: paths::LOG.into(), max_bytes: 64 << 20, keep: 5 }
     }
-}
-
-fn activity_log<'de, D: Deserializer<'de>>(input: D) -> Result<Log, D::Error> {
-    let log = Log::deserialize(input)?;
-    let has_default_path = log.path == Log::default().path;
-    Ok(if has_default_path { Log { path: paths::ACTIVITY_LOG.into(), ..log } } else { log })
 }
 
 fn address_or_off<'de, D: Deserializer<'de>>(input: D) -> Result<Option<SocketAddr>, D::Error> {
@@ -162,16 +158,26 @@ impl Config {
         let base = std::path::absolute(path)?.with_file_name("");
         config.policy_dir = base.join(&config.policy_dir);
         config.log.path = base.join(&config.log.path);
-        config.activity.path = base.join(&config.activity.path);
+        for (log, usual) in
+            [(&mut config.activity, paths::ACTIVITY_LOG), (&mut config.trail, paths::TRAIL_LOG)]
+        {
+            // A table without a `path` has got the event log's.
+            log.path = if log.path == *paths::LOG { usual.into() } else { base.join(&log.path) };
+        }
+        let [log, activity, trail] = config.logs().map(|it| &it.path);
         ensure!(
-            config.activity.path != config.log.path,
-            "{}: activity.path and log.path must differ",
+            log != activity && log != trail && activity != trail,
+            "{}: log.path, activity.path and trail.path must differ",
             path.display()
         );
         if let Some(ceiling) = config.ceiling.as_mut().filter(|c| !guard_policy::is_name(c)) {
             *ceiling = base.join(&*ceiling).to_string_lossy().into_owned();
         }
         Ok(config)
+    }
+
+    pub fn logs(&self) -> [&Log; 3] {
+        [&self.log, &self.activity, &self.trail]
     }
 
     /// The ceiling's name or file, if there is one.

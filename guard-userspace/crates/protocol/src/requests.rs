@@ -129,6 +129,9 @@ pub struct Filter {
     pub agent: Option<String>,
     /// A time as events have it.
     pub since: Option<String>,
+    /// Whether the entries of the trail come too.
+    #[serde(default)]
+    pub trail: bool,
 }
 
 impl Filter {

@@ -71,5 +71,8 @@ pub enum Message {
     Sync,
 }
 
+/// The paths of one [`NoteReview`](crate::calls::NoteReview).
+pub const MAX_NOTED_PATHS: usize = 64;
+
 /// The patterns that one run may add to its rules, for the places that reviewed files lead to.
 pub const MAX_ADDED_PATTERNS: usize = 512;

@@ -25,6 +25,7 @@ pub const HELD_FILES: &str = "/var/lib/agent-guard/held.json";
 pub const LOG_DIR: &str = "/var/log/agent-guard";
 pub const LOG: &str = "/var/log/agent-guard/events.jsonl";
 pub const ACTIVITY_LOG: &str = "/var/log/agent-guard/activity.jsonl";
+pub const TRAIL_LOG: &str = "/var/log/agent-guard/trail.jsonl";
 /// The verifier's log, if the kernel has refused a program.
 pub const LOAD_LOG: &str = "/var/log/agent-guard/verifier.log";
 

@@ -27,7 +27,7 @@ pub fn owner_of(event: &Event) -> Owner {
 
 /// The caller's latest events of the last day, oldest first.
 pub fn recent_events() -> anyhow::Result<VecDeque<Event>> {
-    let filter = Filter { agent: None, since: Some(timestamp(SystemTime::now() - RECENT)) };
+    let filter = Filter { since: Some(timestamp(SystemTime::now() - RECENT)), ..Filter::default() };
     let (mut client, mut events) = (Client::connect()?, VecDeque::new());
     client.begin(calls::Events { records: false, filter, follow: false })?;
     loop {

@@ -16,7 +16,7 @@ use rustix::termios::{QueueSelector, tcflush, tcgetpgrp};
 
 use super::signals;
 use crate::cli::apart::apart;
-use crate::cli::review::{describe, messages, open_store};
+use crate::cli::review::{describe, messages, note, open_store};
 
 /// A monitor that keeps dying is started no more often than this.
 pub const RESTART: Duration = Duration::from_secs(1);
@@ -116,8 +116,11 @@ impl<'a> Review<'a> {
         let mut reviewer = self.reviewer()?;
         for (change, left) in changes.iter().zip((0..changes.len()).rev()) {
             let Some(accept) = ask(change, left) else { break };
-            if let Some(error) = accept.then(|| reviewer.decide(change, true).err()).flatten() {
-                warn(&printable(&format!("{}: {error:#}", change.shown.path)));
+            let (workspace, path) = (self.context.workspace.as_deref(), &change.shown.path);
+            match accept.then(|| reviewer.decide(change, true)) {
+                Some(Ok(())) => note(workspace, std::slice::from_ref(path), Some(true)),
+                Some(Err(error)) => warn(&printable(&format!("{path}: {error:#}"))),
+                None => {}
             }
         }
         Ok(())
@@ -147,6 +150,7 @@ impl<'a> Review<'a> {
         match outcome {
             Ok(mut outcome) => {
                 outcome.is_closed.then(|| self.stop());
+                note(self.context.workspace.as_deref(), &outcome.aside, None);
                 let rules = std::mem::take(&mut outcome.rules);
                 (messages(outcome), rules)
             }

@@ -125,7 +125,7 @@ impl Approvals {
         let (owner, subject, _) = self.state().pending(person.uid, id)?;
         let summary = summarise(id, &owner, &subject);
         if answer == Answer::Once && subject.is_command() {
-            disk.log.record(answer.name(), &person.name, None, &summary)?;
+            disk.log.record(answer, &person.name, (None, None), &summary)?;
             self.release_one(person, &owner, &subject)?;
             return Ok(Change { summary, expires: None, version: 0, rebuilt: None });
         }
@@ -200,7 +200,7 @@ impl Approvals {
         // Nothing is allowed that isn't logged, and nothing is logged that can't be stored.
         let prepared = (!grant.once).then(|| disk.store.prepare(&next)).transpose()?;
         let kind = grant.lift().map(|_| grant.kind());
-        disk.log.record_kind(answer.name(), kind, &person.name, expires, &summary)?;
+        disk.log.record(answer, &person.name, (kind, expires), &summary)?;
         prepared.map(|prepared| prepared.commit()).transpose()?;
 
         let mut state = self.state();
@@ -281,7 +281,7 @@ fn lifetime(answer: Answer) -> anyhow::Result<Option<Duration>> {
 
 /// Saying no works even when it can't be logged.
 pub(super) fn record_refusal(disk: &Disk, answer: Answer, person: &Person, summary: &Summary) {
-    if let Err(error) = disk.log.record(answer.name(), &person.name, None, summary) {
+    if let Err(error) = disk.log.record(answer, &person.name, (None, None), summary) {
         tracing::error!("{} answered {} to {}: {error:#}", person.name, answer.name(), summary.id);
     }
 }

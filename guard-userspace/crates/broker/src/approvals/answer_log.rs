@@ -1,4 +1,4 @@
-//! answers.jsonl: who answered what, one JSON object a line.
+//! answers.jsonl: who answered what, one JSON object a line. The trail gets each answer too.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -9,8 +9,10 @@ use serde::Serialize;
 
 use super::limits::ANSWER_LOG_BYTES;
 use super::timestamp;
+use crate::events::Trail;
 use crate::files;
-use guard_protocol::approvals::{Kind, Summary};
+use guard_protocol::approvals::{Answer, Kind, Summary, describe_person};
+use guard_protocol::events::{Event, Milestone};
 
 /// Fields may be added, never changed.
 #[derive(Serialize)]
@@ -27,39 +29,40 @@ struct Line<'a> {
     summary: &'a Summary,
 }
 
-pub(super) struct AnswerLog(PathBuf);
+pub(super) struct AnswerLog(PathBuf, Trail);
 
 impl AnswerLog {
-    pub fn new(dir: &Path) -> Self {
-        Self(dir.join("answers.jsonl"))
+    pub fn new(dir: &Path, trail: Trail) -> Self {
+        Self(dir.join("answers.jsonl"), trail)
     }
 
+    /// A no counts even if this fails, so the trail has that all the same.
     pub fn record(
         &self,
-        answer: &str,
+        answer: Answer,
         by: &str,
-        expires: Option<SystemTime>,
+        (kind, expires): (Option<Kind>, Option<SystemTime>),
         summary: &Summary,
     ) -> anyhow::Result<()> {
-        self.record_kind(answer, None, by, expires, summary)
-    }
-
-    pub fn record_kind(
-        &self,
-        answer: &str,
-        kind: Option<Kind>,
-        by: &str,
-        expires: Option<SystemTime>,
-        summary: &Summary,
-    ) -> anyhow::Result<()> {
-        let time = timestamp(SystemTime::now());
-        let line =
-            Line { version: 1, time, answer, by, expires: expires.map(timestamp), kind, summary };
-        self.append(serde_json::to_string(&line)?)
-            .with_context(|| format!("cannot log the answer in {}", self.0.display()))?;
-        let Summary { id, agent, op, target, .. } = summary;
-        tracing::info!("{by} answered {answer} to {id}: {op} {target} [{agent}]");
-        Ok(())
+        let (time, expires) = (timestamp(SystemTime::now()), expires.map(timestamp));
+        let line = Line { version: 1, time, answer: answer.name(), by, expires, kind, summary };
+        let logged = self.append(serde_json::to_string(&line)?);
+        if logged.is_ok() || matches!(answer, Answer::Deny | Answer::Revoke) {
+            let Summary { id, uid, agent, workspace, op, target, .. } = summary.clone();
+            let reach = if kind.is_some() { ", for all that matches" } else { "" };
+            self.1.add([Event {
+                agent,
+                target,
+                uid,
+                workspace,
+                reason: Some(format!("by {}{reach}", describe_person(by))),
+                request: Some(id),
+                by: Some(by.to_owned()),
+                expires: line.expires,
+                ..Milestone::from(answer).event(&op)
+            }]);
+        }
+        logged.with_context(|| format!("cannot log the answer in {}", self.0.display()))
     }
 
     fn append(&self, line: String) -> io::Result<()> {

@@ -36,6 +36,7 @@ pub(crate) use self::answer::Person;
 pub(crate) use self::grant::{Grant, Granted};
 pub(crate) use self::queue::Hints;
 pub use self::redact::{command_line, redact};
+pub(crate) use self::review::MAX_PATH_BYTES;
 pub(crate) use self::rollout::Installing;
 pub(crate) use self::sessions::Sessions;
 pub(crate) use self::subject::{Held, Subject};
@@ -49,6 +50,7 @@ use self::queue::Queue;
 use self::review::Review;
 use self::rollout::Rollout;
 use self::store::Store;
+use crate::events::Trail;
 use crate::sync::{UserSemaphore, lock};
 use guard_policy::text::printable;
 use guard_protocol::events::timestamp;
@@ -112,12 +114,12 @@ impl Approvals {
     ///
     /// A damaged store approves nothing and is left as it is, but doesn't keep agents from
     /// being guarded.
-    pub fn open(state_dir: &Path, config: Config) -> Self {
+    pub fn open(state_dir: &Path, config: Config, trail: Trail) -> Self {
         let mut store = Store::new(state_dir);
         let loaded = store.load();
         let approvals = Self(Arc::new(Shared {
             config,
-            disk: Mutex::new(Disk { store, log: AnswerLog::new(state_dir) }),
+            disk: Mutex::new(Disk { store, log: AnswerLog::new(state_dir, trail) }),
             state: Mutex::default(),
             inspectors: UserSemaphore::new(limits::INSPECTORS_PER_USER),
             answers: UserSemaphore::new(1),

@@ -17,7 +17,7 @@ use super::subject::may_manage;
 use super::{Approvals, Disk, Owner, State, timestamp};
 
 /// Room for any path, with each byte escaped.
-const MAX_PATH_BYTES: usize = 4 * libc::PATH_MAX as usize;
+pub const MAX_PATH_BYTES: usize = 4 * libc::PATH_MAX as usize;
 const MAX_DIGEST_BYTES: usize = 256;
 
 pub(super) struct Review {
@@ -147,7 +147,7 @@ impl Approvals {
         let summary = self.state().review(person.uid, id).context(GONE)?.summary();
         let accept = answer != Answer::Deny;
         if accept {
-            disk.log.record(Answer::Once.name(), &person.name, None, &summary)?;
+            disk.log.record(Answer::Once, &person.name, (None, None), &summary)?;
         } else {
             record_refusal(disk, answer, person, &summary);
         }

@@ -17,6 +17,7 @@ use crate::activity::summaries;
 use crate::approvals::Person;
 use crate::operations::{
     checkpoints, denials, granting, health, launch, operate, reload, reviews, status, subagents,
+    trail,
 };
 use crate::scopes::Caller;
 use crate::shares::Share;
@@ -171,6 +172,10 @@ impl Server {
             }
             Request::Review(Review { token, patterns }) => {
                 Review::reply(reviews::add_patterns(broker, uid, &token, patterns).await?)
+            }
+            Request::NoteReview(call) => {
+                long(Box::new(move || NoteReview::reply(trail::note_review(broker, person, call)?)))
+                    .await
             }
             Request::Attach(Attach { agent, cgroup }) => {
                 Attach::reply(launch::attach(broker, caller, agent, cgroup).await?)

@@ -6,6 +6,7 @@ use std::time::Duration;
 use anyhow::{Context, bail};
 use guard_protocol::Call;
 use guard_protocol::calls::{Events, Guard, Journal, Monitor, Request, Resume, Run, Steps};
+use guard_protocol::events::Event;
 use guard_protocol::requests::{Filter, NewAgent, Reply};
 use guard_protocol::review::{Message, News};
 use serde::de::IgnoredAny;
@@ -15,7 +16,7 @@ use tokio::time::timeout;
 
 use super::connection::{Connection, Fairness};
 use crate::events::{Snapshot, Subscription};
-use crate::operations::{checkpoints, denials, launch, recording, reviews};
+use crate::operations::{checkpoints, denials, launch, recording, reviews, trail};
 use crate::readiness::Readiness;
 use crate::scopes::Caller;
 use crate::shares::Quota;
@@ -191,9 +192,16 @@ impl Streams {
         let permit = permit.with_context(|| {
             format!("{REPLAYS} other commands of this user are still reading the log")
         })?;
+        let (filter, mut trail) = (call.filter.clone(), None);
         let (log, mut events) = match call.records {
-            true => recording::follow_log(self.broker, uid, call.filter.clone()).await?,
-            false => denials::follow_log(self.broker, uid, call.filter.clone()).await?,
+            true => recording::follow_log(self.broker, uid, filter).await?,
+            false if filter.trail => {
+                denials::catch_up_for(self.broker, uid).await;
+                let ([log, rest], events) = trail::follow(&mut self.broker.lock(), uid, filter)?;
+                trail = Some(rest);
+                (log, events)
+            }
+            false => denials::follow_log(self.broker, uid, filter).await?,
         };
         let unwritten = self.broker.lock().events.log_errors();
         if unwritten > 0 && !call.records {
@@ -202,7 +210,7 @@ impl Streams {
             );
             connection.send(&Reply::<()>::Notice(notice)).await?;
         }
-        let mut past = replay(log, uid, call.filter, permit)?;
+        let mut past = replay(log.merged(trail), uid, call.filter, permit)?;
         while let Some(reply) = past.recv().await {
             connection.send(&reply).await?;
         }
@@ -216,7 +224,7 @@ impl Streams {
 
 /// The logged events that `uid` may see, read on a thread of their own.
 fn replay(
-    log: Snapshot,
+    log: impl Iterator<Item = Option<Event>> + Send + 'static,
     uid: u32,
     filter: Filter,
     permit: Permit,
@@ -224,7 +232,7 @@ fn replay(
     let (sender, receiver) = mpsc::channel(64);
     let read = move || {
         let _permit = permit;
-        for entry in log.events() {
+        for entry in log {
             let reply = match entry {
                 Some(event) if (uid == 0 || event.uid == uid) && filter.matches(&event) => {
                     Reply::Event(event.into())

@@ -48,6 +48,7 @@ impl Subscription {
     }
 }
 
+#[derive(Clone)]
 struct EventSender {
     events: mpsc::Sender<Reply>,
     dropped: Arc<AtomicU64>,
@@ -180,6 +181,14 @@ impl EventBus {
         let (sender, subscription) = EventSender::new();
         self.expire();
         self.followers.push((uid, filter, sender));
+        subscription
+    }
+
+    /// As [`Self::follow`], with the events of another bus in the same queue.
+    pub fn follow_with(&mut self, other: &mut Self, uid: u32, filter: Filter) -> Subscription {
+        let subscription = self.follow(uid, filter);
+        other.expire();
+        other.followers.extend(self.followers.last().cloned());
         subscription
     }
 

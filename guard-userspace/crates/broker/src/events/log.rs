@@ -163,7 +163,7 @@ impl Drop for Log {
 }
 
 /// The log as it was at one moment, whatever is appended or rotated later.
-pub struct Snapshot(Vec<Take<File>>);
+pub struct Snapshot(pub(super) Vec<Take<File>>);
 
 impl Snapshot {
     pub const DAMAGED: &str = "skipped a damaged line of the log";
@@ -189,6 +189,19 @@ impl Snapshot {
             let lines =
                 lines.take_while(move |line| !std::mem::replace(&mut failed, line.is_err()));
             lines.map(|line| serde_json::from_slice(&line.ok()?).ok())
+        })
+    }
+
+    /// Its events and those of another log, by their times.
+    pub fn merged(self, other: Option<Self>) -> impl Iterator<Item = Option<Event>> {
+        let other = other.unwrap_or(Self(Vec::new()));
+        let [mut ours, mut theirs] = [self, other].map(|it| it.events().peekable());
+        std::iter::from_fn(move || {
+            let is_earlier = |it: &Option<Event>| match (it, ours.peek()) {
+                (Some(it), Some(Some(ours))) => it.time < ours.time,
+                _ => true,
+            };
+            theirs.next_if(is_earlier).or_else(|| ours.next())
         })
     }
 }

@@ -5,8 +5,10 @@ mod histories;
 mod journald;
 mod kept;
 mod log;
+mod trail;
 
 pub(crate) use bus::{EventBus, Subscription};
 pub(crate) use histories::{Histories, Reader};
 pub use log::Snapshot;
 pub(crate) use log::{Log, own_files};
+pub(crate) use trail::Trail;

@@ -65,7 +65,8 @@ pub fn faults(state: &mut State) -> Vec<String> {
     let frozen = frozen.map(|(id, _)| format!("agent {} is frozen", printable(&id)));
     let shares = state.broker.shares.exhausted().into_iter();
     let shares = shares.map(|(uid, share)| format!("uid {uid} has used up its share: {share}"));
-    let log = state.events.is_log_failing().then(|| "events are not being logged".to_owned());
+    let is_failing = state.events.is_log_failing() || state.broker.trail.bus().is_log_failing();
+    let log = is_failing.then(|| "events are not being logged".to_owned());
     lost.into_iter().chain(log).chain(services).chain(frozen).chain(shares).collect()
 }
 
@@ -101,6 +102,7 @@ pub async fn figures(broker: &'static Broker) -> anyhow::Result<Figures> {
     let denials = state.counters.denials(running.map(|it| it.1));
     let (health, (recorded, record_errors)) =
         (enforcer::health()?, state.activity.figures(&state.scopes));
+    let trail_errors = broker.trail.bus().log_errors();
     Ok(Figures {
         denials,
         unguarded: found.into_iter().map(|(program, count)| (program.to_owned(), count)).collect(),
@@ -109,7 +111,7 @@ pub async fn figures(broker: &'static Broker) -> anyhow::Result<Figures> {
         events_lost: health.lost_reports,
         recorded,
         records_lost: health.lost_records,
-        log_errors: state.events.log_errors() + record_errors,
+        log_errors: state.events.log_errors() + record_errors + trail_errors,
         reloads: state.counters.reloads,
         failed_reloads: state.counters.failed_reloads,
         tables_compiled: broker.tables.compiled(),
@@ -126,6 +128,7 @@ async fn tick(broker: &Broker) {
     broker.policies.workers.copies.free_unused().await;
     broker.histories.expire();
     broker.lock().events.expire();
+    broker.trail.bus().expire();
     if let Err(error) = sweep_agents(broker).await {
         tracing::error!("looking for agents that have ended: {error}");
     }

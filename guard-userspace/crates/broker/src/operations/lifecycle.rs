@@ -5,9 +5,10 @@ use std::path::Path;
 use anyhow::Context;
 use guard_common::limits::MAX_SCOPES;
 use guard_enforcer::requests::{self as enforcer, CgroupAction};
+use guard_protocol::events::Milestone;
 use guard_sys::cgroup::Cgroup;
 
-use super::{denials, granting, mounts, names, recording};
+use super::{denials, granting, mounts, names, recording, trail};
 use crate::scopes::records::{Layer, Role, ScopeRecord};
 use crate::scopes::{Agent, Built, Scope, Scopes};
 use crate::shares::Share;
@@ -56,6 +57,7 @@ fn add(
     record.save_text(&text)?;
     record.guard(&state.scopes, built.table.binding, is_new).inspect_err(|_| record.delete())?;
     state.scopes.insert(record, built, agent, quotas);
+    trail::note_agent(state, serial, Milestone::Started);
     complete(state, serial).inspect_err(|_| forget(state, serial))?;
     Ok(serial)
 }
@@ -77,6 +79,7 @@ pub fn forget(state: &mut State, serial: u32) {
     let Some(agent) = state.scopes.get(serial).map(|scope| scope.lineage[0]) else { return };
     denials::flush_repeats(state, agent);
     if serial == agent {
+        trail::note_agent(state, agent, Milestone::Ended);
         retire(state, agent);
     }
     for serial in state.scopes.family(serial).into_iter().rev() {

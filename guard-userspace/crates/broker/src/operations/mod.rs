@@ -19,3 +19,4 @@ pub mod reviews;
 pub mod services;
 pub mod status;
 pub mod subagents;
+pub mod trail;

@@ -45,7 +45,7 @@ fn resolver_sockets() -> Vec<PathBuf> {
 pub fn floor(config: &Config, config_file: Option<&Path>) -> Floor {
     use paths::{CONFIG, CONFIG_DIR, LOG_DIR, PINS, RUN_DIR, STATE_DIR};
     let own = [CONFIG_DIR, CONFIG, RUN_DIR, STATE_DIR, LOG_DIR, PINS];
-    let logs = own_files(&config.log).chain(own_files(&config.activity));
+    let logs = config.logs().into_iter().flat_map(own_files);
     let logs = logs.filter(|file| !real(file).starts_with(LOG_DIR));
     let configured = logs.chain([config.policy_dir.clone()]);
     // glibc asks these about users and groups, and falls back to the files.

@@ -1,7 +1,10 @@
 //! The public event format. Fields may be added, never changed.
 
+use std::time::{Duration, UNIX_EPOCH};
+
 use guard_common::verdict::{Op, Verdict};
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use guard_policy::RuleRef;
 use guard_policy::text::printable;
@@ -16,7 +19,7 @@ pub struct Event {
     pub agent: String,
     /// `None` for the agent itself; a `/` path when nested.
     pub subagent: Option<String>,
-    /// `deny`, `would_deny` or `ask`; for a record, `allow`.
+    /// `deny`, `would_deny` or `ask`; for a record, `allow`; in the trail, a [`Milestone`](super::Milestone).
     pub verdict: String,
     /// A policy key, or `floor`.
     pub op: String,
@@ -59,6 +62,15 @@ pub struct Event {
     /// For a record, the id of the run, if that has a checkpoint.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub run: Option<String>,
+    /// For an agent's start or end: `enforce` or `audit`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mode: Option<String>,
+    /// Who started an agent, or answered: `terminal:UID`, `web:UID` or `telegram:USER`.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub by: Option<String>,
+    /// When an approval ends.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires: Option<String>,
 }
 
 impl Event {
@@ -83,6 +95,24 @@ impl Event {
             Some(subagent) => format!("{}/{subagent}", self.agent),
             None => self.agent.clone(),
         }
+    }
+
+    /// The fields that have a value, by their names in the log. Those of `rule` are `rule.tier` and so on.
+    pub fn fields(&self) -> Vec<(String, Value)> {
+        let Ok(Value::Object(all)) = serde_json::to_value(self) else { return Vec::new() };
+        let flat = all.into_iter().flat_map(|(name, value)| match value {
+            Value::Object(parts) => {
+                parts.into_iter().map(|(part, it)| (format!("{name}.{part}"), it)).collect()
+            }
+            value => vec![(name, value)],
+        });
+        flat.filter(|(_, value)| !value.is_null() && value != "").collect()
+    }
+
+    /// Its time since the epoch, or zero if that is malformed.
+    pub fn unix_time(&self) -> Duration {
+        let time = humantime::parse_rfc3339(&self.time).ok();
+        time.and_then(|it| it.duration_since(UNIX_EPOCH).ok()).unwrap_or_default()
     }
 
     /// Whether it tells of a command that waits for an answer. If that is no, a denial follows.
@@ -126,7 +156,7 @@ impl Event {
     /// What to do about it, in words.
     pub fn remedy(&self) -> Option<String> {
         let answer = |request| format!("to allow it: agent-guard approvals allow {request}");
-        self.advice.clone().or(self.request.as_ref().map(answer))
+        self.advice.clone().or(self.request.as_ref().filter(|_| self.count > 0).map(answer))
     }
 
     /// How to read the rule, if no file on the disk has it.

@@ -2,12 +2,16 @@
 
 mod event;
 mod history;
+mod ocsf;
 mod summary;
+mod trail;
 
 pub use event::Event;
 pub use guard_policy::RuleRef;
 pub use history::{Denials, History, Query};
+pub use ocsf::ocsf;
 pub use summary::Summary;
+pub use trail::Milestone;
 
 /// A time as events have it. Such strings sort as the times do.
 pub fn timestamp(time: std::time::SystemTime) -> String {

@@ -39,6 +39,11 @@ struct Fixture {
     dir: TempDir,
 }
 
+fn open(dir: &std::path::Path, config: Config) -> Approvals {
+    let log = guard_protocol::config::Log { path: dir.join("trail.jsonl"), ..Default::default() };
+    Approvals::open(dir, config, Trail::new(crate::events::Log::new(log)))
+}
+
 impl Fixture {
     fn new() -> Self {
         Self::with(quiet_config(), tempfile::tempdir().unwrap())
@@ -46,7 +51,7 @@ impl Fixture {
 
     fn with(config: Config, dir: TempDir) -> Self {
         let runtime = Runtime::new().unwrap();
-        let approvals = Approvals::open(dir.path(), config);
+        let approvals = open(dir.path(), config);
         let (kernel, mut changes) = (approvals.clone(), approvals.rollout().changes());
         runtime.spawn(async move {
             while changes.changed().await.is_ok() {

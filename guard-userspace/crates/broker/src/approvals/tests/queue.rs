@@ -90,7 +90,7 @@ fn the_first_answer_wins() {
 #[test]
 fn an_answer_returns_only_when_the_kernel_has_it() {
     let (dir, runtime) = (tempfile::tempdir().unwrap(), Runtime::new().unwrap());
-    let approvals = Approvals::open(dir.path(), quiet_config());
+    let approvals = open(dir.path(), quiet_config());
     let id = approvals.request(owner(ALICE), None, read("/a"), Hints::default()).unwrap();
     for (answer, active) in [(Answer::Allow, 1), (Answer::Revoke, 0)] {
         let mut changes = approvals.rollout().changes();
