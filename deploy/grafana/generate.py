@@ -88,6 +88,18 @@ def fleet() -> Dashboard:
             f"sum(increase({metric('events_lost_total')}[$__range]))",
             red_from=1,
         ),
+        metric_table(
+            "Protected hosts",
+            "1: the guard enforces, and no agent is audited, overridden or unguarded now.",
+            "protected",
+            f"min by (host) (agent_guard:protected{{{HOSTS}}})",
+        ).span(12),
+        metric_table(
+            "Agents by mode",
+            "In audit and override, an agent's own policy blocks nothing.",
+            "agents",
+            f"sum by (host, mode) ({metric('agents_by_mode')}) > 0",
+        ).span(12),
         history(
             "Denials by verdict",
             "would_deny is what enforcing an audited policy would block.",

@@ -22,6 +22,30 @@ tests:
           - {labels: '{agent="again"}', value: 10}
           - {labels: '{agent="outage"}', value: 53}
 
+  - name: a host is protected only while every agent is enforced
+    interval: 1m
+    input_series:
+      - {series: 'agent_guard_enforcing{host="safe"}', values: 1}
+      - {series: 'agent_guard_agents_by_mode{host="safe", mode="enforce"}', values: 2}
+      - {series: 'agent_guard_agents_by_mode{host="safe", mode="audit"}', values: 0}
+      - {series: 'agent_guard_enforcing{host="audited"}', values: 1}
+      - {series: 'agent_guard_agents_by_mode{host="audited", mode="audit"}', values: 1}
+      - {series: 'agent_guard_enforcing{host="bare"}', values: 1}
+      - {series: 'agent_guard_agents_by_mode{host="bare", mode="audit"}', values: 0}
+      - {series: 'agent_guard_unguarded_agents{host="bare", program="codex"}', values: 1}
+      - {series: 'agent_guard_enforcing{host="broken"}', values: 0}
+      - {series: 'agent_guard_agents_by_mode{host="broken", mode="audit"}', values: 0}
+      - {series: 'up{job="agent-guard", host="gone"}', values: 0}
+    promql_expr_test:
+      - expr: min by (host) (agent_guard:protected)
+        eval_time: 1m
+        exp_samples:
+          - {labels: '{host="safe"}', value: 1}
+          - {labels: '{host="audited"}', value: 0}
+          - {labels: '{host="bare"}', value: 0}
+          - {labels: '{host="broken"}', value: 0}
+          - {labels: '{host="gone"}', value: 0}
+
   - name: enforcement down
     interval: 1m
     input_series:

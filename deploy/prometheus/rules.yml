@@ -34,6 +34,13 @@ groups:
 
   - name: agent-guard
     rules:
+      # 1 if the guard enforces, and no agent is audited, overridden or unguarded.
+      - record: agent_guard:protected
+        expr: |
+          min by (job, host) (agent_guard_enforcing)
+            * (sum by (job, host) (agent_guard_agents_by_mode{mode!="enforce"} or agent_guard_unguarded_agents) == bool 0)
+          or 0 * max by (job, host) (up{job="agent-guard"})
+
       - alert: AgentGuardNotEnforcing
         expr: agent_guard_enforcing == 0
         for: 1m

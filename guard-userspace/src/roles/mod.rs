@@ -44,6 +44,7 @@ pub fn run(words: &[String]) -> anyhow::Result<()> {
         _ if entered.is_err() => entered,
         Role::Broker => broker(),
         Role::Metrics => service::run(Service::Metrics),
+        Role::Otlp => service::run(Service::Otlp),
         Role::Page => service::run(Service::Page),
         Role::Resolver => service::run(Service::Resolver),
         Role::Telegram => service::run(Service::Telegram),

@@ -1,11 +1,13 @@
 //! The trail of runs, answers and reviews, and its ways off the machine.
 
+mod otlp;
+
 use serde_json::Value;
 
 use super::ask::{Job, setup};
 use crate::support::*;
 
-cases!(the_trail_has_each_run_answer_and_review);
+cases!(the_trail_has_each_run_answer_and_review, metrics_tell_audited_agents_from_enforced_ones);
 
 fn entries(user: User, options: &[&str]) -> Vec<Value> {
     let ran = guard(user, &[&["events"], options].concat()).ok();
@@ -55,4 +57,16 @@ fn the_trail_has_each_run_answer_and_review() {
         Vec::from_iter(ocsf.iter().map(|it| it["type_uid"].as_u64().unwrap())),
         [600203, 100701, 300401, 600204, 300404, 600203, 600204]
     );
+}
+
+fn metrics_tell_audited_agents_from_enforced_ones() {
+    let (scratch, agent) = setup("");
+    let _running = [agent.probe(), Agent::new(&scratch).rules("").flags(&["--audit"]).probe()];
+    let modes = || {
+        let metrics = Metrics::scrape();
+        ["enforce", "audit", "override"].map(|it| metrics.get("agents_by_mode", &[("mode", it)]))
+    };
+    assert_eq!(modes(), [1, 1, 0].map(Some));
+    guard(DEV, &["override", &agent.id, "--for", "1h", "--reason", "test"]).ok();
+    assert_eq!(modes(), [0, 1, 1].map(Some));
 }

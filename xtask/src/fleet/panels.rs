@@ -22,7 +22,7 @@ const VARIABLES: [(&str, &str); 5] = [
 ];
 
 /// Each panel's series, as label values and a value. Hashes are left out.
-const EXPECTED: [(&str, &str); 27] = [
+const EXPECTED: [(&str, &str); 29] = [
     ("Enforcing", "=2"),
     ("Not enforcing", "=1"),
     ("Guarded agents", "=2"),
@@ -31,6 +31,8 @@ const EXPECTED: [(&str, &str); 27] = [
     ("Policy sets", "=2"),
     ("Failed reloads", "=1"),
     ("Lost events", "=0"),
+    ("Protected hosts", "dev-1=1 dev-2=0 off=0"),
+    ("Agents by mode", "dev-1,enforce=1 dev-2,enforce=1"),
     ("Denials by verdict", "ask=2 deny=11 would_deny=2"),
     ("Guarded agents by host", "dev-1=1 dev-2=1"),
     ("Hosts", "dev-1=1 dev-2=1 off=0"),

@@ -25,7 +25,7 @@ pub fn connect(socket: UnixStream) -> anyhow::Result<Options> {
 pub fn run(options: Options) -> anyhow::Result<()> {
     let config = Config::load(options.config_file.as_ref().map(AsRef::as_ref), &AsRoot)?;
     let ceiling = config.ceiling.clone().filter(|it| !guard_policy::is_name(it)).map(Into::into);
-    let settings = config.approvals.secret_files().into_iter().chain([config.policy_dir.clone()]);
+    let settings = config.secret_files().into_iter().chain([config.policy_dir.clone()]);
     enforcer::configure(Paths {
         logs: config.logs().map(|log| log.path.clone().into()).into(),
         settings: settings.map(Into::into).chain(ceiling).collect(),

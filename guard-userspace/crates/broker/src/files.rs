@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, ErrorKind, Read, Write};
-use std::os::unix::fs::FileExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use guard_enforcer::requests::{self as enforcer, FileChange};
@@ -25,6 +25,20 @@ pub fn if_found<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     open(path, Open::Read)?.read_to_end(&mut bytes).map(|_| bytes)
+}
+
+/// The text of a file that holds a token.
+pub fn read_secret(path: &Path) -> anyhow::Result<String> {
+    let (file, mut text) = (open(path, Open::Read)?, String::new());
+    let metadata = file.metadata()?;
+    anyhow::ensure!(
+        metadata.is_file()
+            && [0, rustix::process::geteuid().as_raw()].contains(&metadata.uid())
+            && metadata.mode() & 0o077 == 0,
+        "the token must be in a file that root owns, with mode 0600"
+    );
+    file.take(64 << 10).read_to_string(&mut text)?;
+    Ok(text.trim_start_matches('\u{feff}').trim().into())
 }
 
 /// Opens a file of lines for appending. A crash may have torn the last, which must not swallow the next.

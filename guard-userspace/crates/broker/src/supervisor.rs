@@ -126,6 +126,7 @@ async fn run(
     let ((ours, theirs), (socket, feed)) = (UnixStream::pair()?, peer.connect()?);
     let role = match service {
         Service::Metrics => Role::Metrics,
+        Service::Otlp => Role::Otlp,
         Service::Page => Role::Page,
         Service::Resolver => Role::Resolver,
         Service::Telegram => Role::Telegram,

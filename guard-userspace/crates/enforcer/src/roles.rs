@@ -25,7 +25,7 @@ const BROKER_USER: (&str, u32) = ("agent-guard-broker", 65_533);
 const SERVICE_USER: (&str, u32) = ("agent-guard", 65_534);
 /// The compiler's own budget for states keeps it far below this.
 const WORKER_BYTES: u64 = 2 << 30;
-/// What Telegram's client takes from the environment.
+/// What the clients of Telegram and OTLP take from the environment.
 const NETWORK_VARIABLES: [&str; 8] = [
     "ALL_PROXY",
     "all_proxy",
@@ -44,6 +44,7 @@ pub enum Role {
     /// For this uid.
     Resolve(u32),
     Metrics,
+    Otlp,
     Page,
     Resolver,
     Telegram,
@@ -78,6 +79,7 @@ impl Role {
             Self::Compile => "compile",
             Self::Resolve(_) => "resolve",
             Self::Metrics => "metrics",
+            Self::Otlp => "otlp",
             Self::Page => "page",
             Self::Resolver => "resolver",
             Self::Telegram => "telegram",
@@ -91,6 +93,7 @@ impl Role {
             Self::Broker,
             Self::Compile,
             Self::Metrics,
+            Self::Otlp,
             Self::Page,
             Self::Resolver,
             Self::Telegram,
@@ -108,7 +111,8 @@ impl Role {
         if let Self::Resolve(uid) = self {
             command.arg(uid.to_string());
         }
-        let network = NETWORK_VARIABLES.into_iter().filter(|_| self == Self::Telegram);
+        let network =
+            NETWORK_VARIABLES.into_iter().filter(|_| matches!(self, Self::Otlp | Self::Telegram));
         let names = network.chain(["JOURNAL_STREAM"]);
         command.envs(names.filter_map(|name| Some((name, std::env::var_os(name)?))));
         command

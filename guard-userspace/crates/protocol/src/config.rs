@@ -9,7 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use guard_policy::System;
 use serde::{Deserialize, Deserializer};
 
-use crate::{approvals, paths};
+use crate::{approvals, otlp, paths};
 
 #[derive(Clone, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -27,6 +27,7 @@ pub struct Config {
     pub trail: Log,
     pub checkpoints: Checkpoints,
     pub approvals: approvals::Config,
+    pub otlp: Option<otlp::Config>,
     pub shares: Shares,
 }
 
@@ -113,6 +114,7 @@ impl Default for Config {
             trail: Log { path: paths::TRAIL_LOG.into(), ..Log::default() },
             checkpoints: Checkpoints::default(),
             approvals: approvals::Config::default(),
+            otlp: None,
             shares: Shares::default(),
         }
     }
@@ -170,6 +172,9 @@ impl Config {
             "{}: log.path, activity.path and trail.path must differ",
             path.display()
         );
+        if let Some(file) = config.otlp.as_mut().and_then(|it| it.headers_file.as_mut()) {
+            *file = base.join(&*file);
+        }
         if let Some(ceiling) = config.ceiling.as_mut().filter(|c| !guard_policy::is_name(c)) {
             *ceiling = base.join(&*ceiling).to_string_lossy().into_owned();
         }
@@ -178,6 +183,12 @@ impl Config {
 
     pub fn logs(&self) -> [&Log; 3] {
         [&self.log, &self.activity, &self.trail]
+    }
+
+    /// The files that no guarded process may read.
+    pub fn secret_files(&self) -> Vec<PathBuf> {
+        let headers = self.otlp.as_ref().and_then(|it| it.headers_file.clone());
+        self.approvals.secret_files().into_iter().chain(headers).collect()
     }
 
     /// The ceiling's name or file, if there is one.

@@ -14,6 +14,7 @@ pub mod events;
 mod fuzz;
 pub mod jobs;
 pub mod journal;
+pub mod otlp;
 pub mod requests;
 pub mod review;
 pub mod rpc;

@@ -10,12 +10,14 @@ use crate::approvals::{Answer, Listing, Outcome, Telegram};
 use crate::call::calls;
 use crate::events::{Denials, Query};
 use crate::journal::RunSummary;
+use crate::otlp::OtlpRequest;
 use crate::requests::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Service {
     Metrics,
+    Otlp,
     Page,
     Resolver,
     Telegram,
@@ -25,6 +27,7 @@ impl Service {
     pub fn name(self) -> &'static str {
         match self {
             Self::Metrics => "metrics",
+            Self::Otlp => "otlp",
             Self::Page => "page",
             Self::Resolver => "resolver",
             Self::Telegram => "telegram",
@@ -38,6 +41,7 @@ impl Service {
 pub enum Request {
     Common(CommonRequest),
     Metrics(MetricsRequest),
+    Otlp(OtlpRequest),
     Page(PageRequest),
     Resolver(ResolverRequest),
     Telegram(TelegramRequest),
@@ -55,6 +59,7 @@ macro_rules! kinds {
 kinds!(
     Common(CommonRequest),
     Metrics(MetricsRequest),
+    Otlp(OtlpRequest),
     Page(PageRequest),
     Resolver(ResolverRequest),
     Telegram(TelegramRequest)
@@ -164,6 +169,8 @@ pub struct Figures {
     pub records_lost: u64,
     pub log_errors: u64,
     pub agents: usize,
+    /// Of those, how many have each mode.
+    pub modes: BTreeMap<String, i64>,
     pub frozen_agents: usize,
     pub enforcing: bool,
     pub reloads: u64,

@@ -5,6 +5,7 @@
 pub mod dns;
 mod listener;
 pub mod metrics;
+mod otlp;
 pub mod page;
 pub mod telegram;
 
@@ -17,6 +18,7 @@ use guard_protocol::services::{Service, Started};
 pub async fn run(service: Service, controller: Channel, socket: OwnedFd) -> anyhow::Result<()> {
     let result = match service {
         Service::Metrics => metrics::run(controller.clone(), socket.into()).await,
+        Service::Otlp => otlp::run(controller.clone()).await,
         Service::Page => page::run(controller.clone(), socket.into()).await,
         Service::Resolver => {
             dns::run(controller.clone(), socket, "/etc/resolv.conf".into(), 53).await

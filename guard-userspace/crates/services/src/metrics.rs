@@ -134,6 +134,10 @@ impl Page {
         ] {
             page.gauge(name, help, NONE)?.with_label_values(NONE).set(value as i64);
         }
+        let modes = page.gauge("agents_by_mode", "Guarded agents in each mode.", &["mode"])?;
+        for mode in ["enforce", "audit", "override"] {
+            modes.with_label_values(&[mode]).set(figures.modes.get(mode).copied().unwrap_or(0));
+        }
         let reloads =
             page.counter("policy_reloads_total", "Reloads of the policies.", &["result"])?;
         reloads.with_label_values(&["ok"]).inc_by(figures.reloads);

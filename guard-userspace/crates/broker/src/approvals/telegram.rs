@@ -1,8 +1,6 @@
 //! What the Telegram service gets of the ask tier. It has no privileges, and isn't trusted to say
 //! who may answer.
 
-use std::io::Read;
-use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use anyhow::{Context, ensure};
@@ -11,27 +9,17 @@ use guard_protocol::{Call, Encoded};
 
 use super::Approvals;
 use super::answer::Person;
-use crate::files::{self, Open};
+use crate::files;
 
 fn read_token(path: &Path) -> anyhow::Result<String> {
-    let file = files::open(path, Open::Read)?;
-    let metadata = file.metadata()?;
-    ensure!(
-        metadata.is_file()
-            && [0, rustix::process::geteuid().as_raw()].contains(&metadata.uid())
-            && metadata.mode() & 0o077 == 0,
-        "the token must be in a file that root owns, with mode 0600"
-    );
-    let mut text = String::new();
-    file.take(1024).read_to_string(&mut text)?;
-    let token = text.trim_start_matches('\u{feff}').trim();
+    let token = files::read_secret(path)?;
     let well_formed = token.split_once(':').is_some_and(|(bot, secret)| {
         bot.parse::<u64>().is_ok()
             && !secret.is_empty()
             && secret.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c))
     });
     ensure!(well_formed, "expected only a bot's token: digits, a colon, then letters and digits");
-    Ok(token.into())
+    Ok(token)
 }
 
 fn bot(approvals: &Approvals) -> anyhow::Result<Bot> {

@@ -151,7 +151,7 @@ impl Log {
         Ok(())
     }
 
-    fn finish_sparing(&mut self) {
+    pub(super) fn finish_sparing(&mut self) {
         self.sparing.take().into_iter().for_each(|thread| drop(thread.join()));
     }
 }

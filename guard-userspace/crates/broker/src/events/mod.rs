@@ -1,6 +1,7 @@
 //! Where events go: the log, the journal and those who follow them.
 
 mod bus;
+mod cursor;
 mod histories;
 mod journald;
 mod kept;

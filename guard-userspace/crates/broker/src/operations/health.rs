@@ -1,6 +1,6 @@
 //! Whether the guard enforces, and the figures for /metrics.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
@@ -11,6 +11,7 @@ use guard_protocol::services::Figures;
 use guard_sys::process::cgroup_of;
 
 use super::lifecycle::sweep_agents;
+use super::status;
 use crate::coverage;
 use crate::library::typical_context;
 use crate::scopes::Scopes;
@@ -92,13 +93,19 @@ pub async fn figures(broker: &'static Broker) -> anyhow::Result<Figures> {
     })?;
     let (mut running, agents) = (Vec::new(), broker.lock().scopes.agent_serials());
     for agent in agents {
-        running.push(broker.lock().scopes.get(agent).map(|it| (agent, it.series())));
+        let look = |scopes: &Scopes| {
+            let scope = scopes.get(agent)?;
+            Some((agent, scope.series(), status::mode(&scope.stack, scopes.is_overridden(agent))))
+        };
+        running.push(look(&broker.lock().scopes));
         tokio::task::yield_now().await;
     }
     let state = &mut *broker.lock();
     state.reports.settle();
     // The counters have those that have ended meanwhile.
     let running = running.into_iter().flatten().filter(|it| state.scopes.get(it.0).is_some());
+    let mut modes = BTreeMap::new();
+    let running = running.inspect(|it| *modes.entry(it.2.to_owned()).or_default() += 1);
     let denials = state.counters.denials(running.map(|it| it.1));
     let (health, (recorded, record_errors)) =
         (enforcer::health()?, state.activity.figures(&state.scopes));
@@ -107,6 +114,7 @@ pub async fn figures(broker: &'static Broker) -> anyhow::Result<Figures> {
         denials,
         unguarded: found.into_iter().map(|(program, count)| (program.to_owned(), count)).collect(),
         agents: state.scopes.agents().count(),
+        modes,
         frozen_agents: state.scopes.frozen().len(),
         events_lost: health.lost_reports,
         recorded,

@@ -3,6 +3,7 @@
 pub mod asking;
 pub mod checkpoints;
 pub mod denials;
+pub mod export;
 pub mod granting;
 pub mod health;
 pub mod launch;

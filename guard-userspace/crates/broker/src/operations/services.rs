@@ -11,7 +11,7 @@ use guard_protocol::services::{
 };
 use guard_protocol::{Call, Encoded};
 
-use super::{health, page};
+use super::{export, health, page};
 use crate::approvals::telegram;
 use crate::names::Names;
 use crate::state::Broker;
@@ -21,6 +21,7 @@ use crate::supervisor::Peer;
 #[derive(Clone)]
 pub enum Services {
     Metrics(&'static Broker, Arc<TcpListener>),
+    Otlp(&'static Broker),
     Page(&'static Broker, Arc<TcpListener>),
     Resolver(&'static Broker, Names),
     Telegram(&'static Broker),
@@ -39,7 +40,7 @@ impl Peer for Services {
                 ours.set_nonblocking(true)?;
                 (Some(theirs.into()), Some(names.clone().assign_to(ours.try_into()?)))
             }
-            Self::Telegram(_) => (None, None),
+            Self::Otlp(_) | Self::Telegram(_) => (None, None),
         };
         let feed = async {
             match assignments {
@@ -58,6 +59,7 @@ impl Peer for Services {
                     GetFaults::reply(health::faults(&mut broker.lock()))
                 }
             },
+            (Self::Otlp(broker), Request::Otlp(request)) => export::answer(broker, request).await,
             (Self::Page(broker, _), Request::Page(request)) => page::answer(broker, request).await,
             (Self::Resolver(broker, names), Request::Resolver(request)) => {
                 // Each look-up starts with this request.
@@ -87,6 +89,9 @@ pub fn start(broker: &'static Broker) {
         let listener = TcpListener::bind(address)
             .inspect_err(|error| tracing::error!("no metrics are served on {address}: {error}"));
         start(Service::Metrics, listener.ok().map(|it| Services::Metrics(broker, it.into())));
+    }
+    if config.otlp.is_some() {
+        supervisor.start(Service::Otlp, Services::Otlp(broker));
     }
     if config.approvals.web.is_some() {
         start(

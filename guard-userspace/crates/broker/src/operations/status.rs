@@ -49,16 +49,19 @@ fn member(scopes: &Scopes, serial: u32) -> Member {
     }
 }
 
+pub fn mode(stack: &Stack, is_overridden: bool) -> &'static str {
+    match is_overridden {
+        true => "override",
+        false if stack.enforcing & 1 << AGENT_LAYER == 0 => "audit",
+        false => "enforce",
+    }
+}
+
 /// All but what must be read from an agent's cgroups.
 fn glance(scopes: &Scopes, serial: u32) -> Option<(AgentStatus, Lifetime, Vec<Member>)> {
     let (scope, own, agent) =
         (scopes.get(serial)?, scopes.state(serial)?, scopes.agent_of(serial).record);
     let (policy, kernel) = (&scope.stack.layers[0], scope.record.change(ScopeChange::None));
-    let mode = match kernel.override_left {
-        Some(_) => "override",
-        None if scope.stack.enforcing & 1 << AGENT_LAYER == 0 => "audit",
-        None => "enforce",
-    };
     let status = AgentStatus {
         id: scope.record.id.clone(),
         user: agent.user.name.clone(),
@@ -66,7 +69,7 @@ fn glance(scopes: &Scopes, serial: u32) -> Option<(AgentStatus, Lifetime, Vec<Me
         workspace: agent.context.workspace.clone(),
         policy: policy.name().to_owned(),
         policy_hash: policy.hash().to_owned(),
-        mode: mode.to_owned(),
+        mode: mode(&scope.stack, kernel.override_left.is_some()).to_owned(),
         override_seconds: kernel.override_left.map(|left| left.as_secs()),
         frozen: agent.frozen.clone(),
         cgroup: scope.record.cgroup.path.clone(),

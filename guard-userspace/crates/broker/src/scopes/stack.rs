@@ -53,8 +53,7 @@ pub fn floor(config: &Config, config_file: Option<&Path>) -> Floor {
         .map(|name| format!("/run/systemd/userdb/io.systemd.{name}"));
     Floor {
         unwritable: [all_real(own), all_real(configured), all_real(config_file)].concat(),
-        unreadable: [all_real(config.approvals.secret_files()), all_real([paths::RECORDS])]
-            .concat(),
+        unreadable: [all_real(config.secret_files()), all_real([paths::RECORDS])].concat(),
         closed_sockets: all_real([paths::CONTROL_SOCKET]),
         open_sockets: all_real([paths::AGENT_SOCKET]),
         quiet_sockets: [resolver_sockets(), all_real(user_databases)].concat(),
