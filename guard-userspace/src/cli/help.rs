@@ -13,9 +13,10 @@ const GROUPS: [(&str, &[&str]); 4] = [
         &[
             "run -- claude",
             "status",
+            "watch",
             "events --since 1h",
             "allow read .env",
-            "approvals watch",
+            "approvals list",
             "activity --summary",
             "changes --diff",
             "undo src/main.rs",

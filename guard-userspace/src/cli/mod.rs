@@ -34,6 +34,7 @@ mod status;
 mod survey;
 mod transient;
 mod undo;
+mod watch;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -58,6 +59,8 @@ enum Command {
     Attach(attach::Args),
     /// Show the guarded agents and their subagents
     Status(status::Args),
+    /// Answer requests, held changes and denials as they come, with one key each
+    Watch,
     /// Show denials
     Events(events::EventArgs),
     /// Show the allowed actions that were recorded
@@ -112,6 +115,7 @@ impl Command {
             Self::Daemon(args) => daemon::run(args),
             Self::Attach(args) => attach::run(args),
             Self::Status(args) => status::run(args),
+            Self::Watch => watch::run(),
             Self::Events(args) => events::events(args),
             Self::Activity(args) => events::activity(args),
             Self::Changes(args) => changes::run(args),

@@ -82,8 +82,7 @@ fn line() -> String {
     let Ok(Standing { mode, denials, waiting }) = standing() else {
         return "agent-guard: no daemon answers".to_owned();
     };
-    let waiting =
-        (waiting > 0).then(|| format!(", WAITING {waiting}: see `agent-guard approvals`"));
+    let waiting = (waiting > 0).then(|| format!(", WAITING {waiting}: see `agent-guard watch`"));
     format!("agent-guard: {mode}, denials {denials}{}", waiting.unwrap_or_default())
 }
 

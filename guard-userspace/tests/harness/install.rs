@@ -78,3 +78,19 @@ fn an_earlier_shell_prefix_still_wraps_each_command() {
     shell.envs(env.iter().map(|(name, value)| (name, value.as_str().unwrap())));
     assert_eq!(shell.arg("ls  -l").output().unwrap().stdout, b"ls  -l");
 }
+
+#[test]
+fn the_status_line_is_added_only_where_there_is_none() {
+    let home = Home::new();
+    home.guard("hook claude --install").unwrap();
+    let line = read(&home, ".claude/settings.json")["statusLine"]["command"].take();
+    let output = home.command("sh").args(["-c", line.as_str().unwrap()]).output().unwrap();
+    assert!(output.stdout.starts_with(b"agent-guard: "), "{output:?}");
+
+    let theirs = json!({"type": "command", "command": "date"});
+    home.write(".claude/settings.json", json!({"statusLine": theirs}).to_string());
+    for action in ["install", "uninstall"] {
+        home.guard(&format!("hook claude --{action}")).unwrap();
+        assert_eq!(read(&home, ".claude/settings.json")["statusLine"], theirs);
+    }
+}

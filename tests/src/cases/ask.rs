@@ -6,6 +6,7 @@ mod patterns;
 mod remembering;
 mod retrying;
 mod unseen;
+mod watch;
 
 use std::process::{Child, Command, Stdio};
 

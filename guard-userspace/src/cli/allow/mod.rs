@@ -16,8 +16,8 @@ use guard_protocol::approvals::{Listing, Outcome, Owner};
 use guard_protocol::calls;
 use guard_protocol::events::Event;
 
-pub use self::agent::Agent;
-use self::agent::{find_owner, owner_of, recent_events, with_repository};
+pub use self::agent::{Agent, owner_of};
+use self::agent::{find_owner, recent_events, with_repository};
 use super::options::{key_parser, print};
 
 /// Denials that are offered at once.
@@ -65,20 +65,22 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let vetted = |text: &String| {
         anyhow::Ok(agent.vet((key, text, Tier::Deny), args.force)?.pattern().to_owned())
     };
-    allow(owner, key, targets.iter().map(vetted).collect::<Result<_, _>>()?, args.time)?;
+    print(allow(owner, key, targets.iter().map(vetted).collect::<Result<_, _>>()?, args.time)?)?;
     Ok(ExitCode::SUCCESS)
 }
 
-fn allow(
+/// Returns what it did, as lines for the person.
+pub fn allow(
     owner: Owner,
     key: Key,
     patterns: Vec<String>,
     time: Option<Duration>,
-) -> anyhow::Result<()> {
+) -> anyhow::Result<String> {
     let outcomes: Vec<Outcome> =
         guard_protocol::ask(calls::Allow { owner: with_repository(owner), key, patterns, time })?;
     let life =
         time.map(|time| format!(" for {}", humantime::format_duration(time))).unwrap_or_default();
+    let mut lines = Vec::new();
     for Outcome { summary, applied, .. } in outcomes {
         let id = &summary.id;
         ensure!(
@@ -86,15 +88,15 @@ fn allow(
             "{id} is stored, but the kernel doesn't have it yet; see the daemon's log"
         );
         let place = summary.workspace.map(|it| format!(" in {it}")).unwrap_or_default();
-        print(format_args!(
+        lines.push(format!(
             "{}{place} may now {} {}{life}",
             summary.agent,
             verb(key),
             summary.target
-        ))?;
-        print(format_args!("  to take it back: agent-guard approvals revoke {id}"))?;
+        ));
+        lines.push(format!("  to take it back: agent-guard approvals revoke {id}"));
     }
-    Ok(())
+    Ok(lines.join("\n"))
 }
 
 fn verb(key: Key) -> &'static str {
@@ -152,7 +154,7 @@ fn pick(args: &Args) -> anyhow::Result<ExitCode> {
     };
     let words = answer.split([' ', ',']).map(str::trim).filter(|word| !word.is_empty());
     for (key, pattern, event) in words.map(choose).collect::<Result<Vec<_>, _>>()? {
-        allow(owner_of(event), *key, vec![pattern.clone()], args.time)?;
+        print(allow(owner_of(event), *key, vec![pattern.clone()], args.time)?)?;
     }
     Ok(ExitCode::SUCCESS)
 }

@@ -1,8 +1,6 @@
 //! `agent-guard approvals`.
 
-mod show;
-mod terminal;
-mod watch;
+pub mod show;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -33,7 +31,7 @@ enum Command {
         #[arg(long)]
         reveal: bool,
     },
-    /// Answer requests as they come, with one key each
+    /// The same as `agent-guard watch`
     Watch,
     /// Allow a request, and remember that until it is revoked; or accept a held change
     Allow {
@@ -70,7 +68,7 @@ enum Command {
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     let text = match args.command {
         Command::List { json, reveal } => list(json, reveal)?,
-        Command::Watch => return watch::run(),
+        Command::Watch => return super::watch::run(),
         Command::Allow { id, once: true, .. } => answer(id, Answer::Once)?,
         Command::Allow { id, duration, pattern: Some(pattern), force, .. } => {
             let pattern = vet(&id, pattern, force)?;
@@ -101,7 +99,7 @@ fn list(json: bool, reveal: bool) -> anyhow::Result<String> {
 }
 
 /// Sends an answer, and says what it did.
-fn answer(id: String, answer: Answer) -> anyhow::Result<String> {
+pub fn answer(id: String, answer: Answer) -> anyhow::Result<String> {
     report(guard_protocol::ask(calls::AnswerRequest { id, answer })?, answer)
 }
 
@@ -133,7 +131,11 @@ fn vet(id: &str, pattern: String, force: bool) -> anyhow::Result<String> {
     Ok(Agent::of(&owner)?.vet((key, &pattern, Tier::Ask), force)?.pattern().to_owned())
 }
 
-fn allow_pattern(id: String, pattern: String, time: Option<Duration>) -> anyhow::Result<String> {
+pub fn allow_pattern(
+    id: String,
+    pattern: String,
+    time: Option<Duration>,
+) -> anyhow::Result<String> {
     let outcome = guard_protocol::ask(calls::AllowPattern { id, pattern, time })?;
     report(outcome, time.map_or(Answer::Allow, |time| Answer::For(time.as_secs())))
 }

@@ -1,16 +1,8 @@
 //! Who can answer, and through what.
 
-use std::fs::File;
-use std::io::{Read, Write};
-use std::os::fd::FromRawFd;
-use std::ptr::{null, null_mut};
-
-use rustix::termios::tcgetattr;
-
 use super::*;
 
 cases!(
-    watch_answers_with_one_key,
     the_page_answers_with_its_token,
     only_the_owner_and_root_answer,
     a_guarded_process_can_answer_nothing,
@@ -21,91 +13,6 @@ cases!(
 const PAGE: &str = "127.0.0.1:9478";
 const ALLOW_ALL: &str =
     "[allow]\nwrite = ['/**']\nconnect = ['127.0.0.0/8:*', '[::1]:*', 'unix:/**']";
-
-/// `approvals watch` on a pseudo-terminal.
-struct Terminal {
-    master: File,
-    child: Child,
-    unread: String,
-}
-
-impl Terminal {
-    fn watch() -> Self {
-        let (mut master, mut slave) = (0, 0);
-        // SAFETY: both pointers are valid for a write, and the rest may be null.
-        let status = unsafe { libc::openpty(&mut master, &mut slave, null_mut(), null(), null()) };
-        assert_eq!(status, 0);
-        // SAFETY: openpty just made these descriptors, and nothing else owns them.
-        let [master, slave] = [master, slave].map(|fd| unsafe { File::from_raw_fd(fd) });
-        for file in [&master, &slave] {
-            rustix::io::fcntl_setfd(file, rustix::io::FdFlags::CLOEXEC).unwrap();
-        }
-        rustix::io::ioctl_fionbio(&master, true).unwrap();
-        let mut watch = command(DEV, &["agent-guard", "approvals", "watch"]);
-        let child = watch.stdin(slave.try_clone().unwrap()).stdout(slave).spawn().unwrap();
-        Self { master, child, unread: String::new() }
-    }
-
-    /// Waits for `text`, and returns what came before it.
-    #[track_caller]
-    fn see(&mut self, text: &str) -> String {
-        wait_for(text, || {
-            let mut bytes = Vec::new();
-            let _ = self.master.read_to_end(&mut bytes);
-            self.unread += &String::from_utf8_lossy(&bytes);
-            let end = self.unread.find(text)? + text.len();
-            Some(self.unread.drain(..end).collect())
-        })
-    }
-
-    /// Waits until the request that shows `text` takes keys.
-    #[track_caller]
-    fn prompt(&mut self, text: &str) -> &mut Self {
-        self.see(text);
-        self.see("[q] quit");
-        self
-    }
-
-    fn press(&mut self, keys: &str) {
-        self.master.write_all(keys.as_bytes()).unwrap();
-    }
-}
-
-fn watch_answers_with_one_key() {
-    let (scratch, agent) = setup(ASK_TOUCH);
-    let listing = guard(DEV, &["approvals", "list", "--json"]).json();
-    for earlier in listing["pending"].as_array().unwrap() {
-        Request(earlier.clone()).answer_as(DEV, "deny");
-    }
-    guard(DEV, &["approvals", "watch"]).fails().says("needs a terminal");
-    let mut terminal = Terminal::watch();
-    terminal.see("Waiting for requests");
-
-    let script = "for name in once denied hour always elsewhere; do touch $name || :; done
-                  touch -- --token hunter2";
-    let job = Job::sh(&agent, script);
-    for (name, key) in [("once", "o"), ("denied", "d"), ("hour", "h"), ("always", "a")] {
-        terminal.prompt(&format!("touch {name}")).press(key);
-    }
-    terminal.prompt("touch elsewhere");
-    pending(&agent)[0].answer("deny");
-    terminal.see("denied by uid 1000 in a terminal");
-    terminal.prompt("--token [redacted]").press("r");
-    terminal.prompt("--token hunter2").press("d");
-    job.finish().exits(KILLED);
-    let made = ["once", "denied", "hour", "always", "elsewhere"].map(|name| scratch.exists(name));
-    assert_eq!(made, [true, false, true, true, false]);
-    let approved = listed(DEV, "approved", &agent);
-    assert_eq!(Vec::from_iter(approved.iter().map(|a| a.0["expires"].is_null())), [false, true]);
-
-    let echoes = |terminal: &Terminal| {
-        let modes = tcgetattr(&terminal.master).unwrap().local_modes;
-        modes.contains(rustix::termios::LocalModes::ECHO)
-    };
-    assert!(!echoes(&terminal));
-    terminal.press("\x03");
-    assert!(terminal.child.wait().unwrap().success() && echoes(&terminal));
-}
 
 /// A script that calls the page's API with `key`.
 fn curl(path: &str, key: &str, body: Option<&str>) -> String {

@@ -19,6 +19,7 @@ cases!(LONG.if_set("SLOW") =>
 );
 cases!(LONG.if_set("SLOW") =>
     real_claude_waits_for_an_answer_and_hears_of_a_denial,
+    real_claude_shows_in_its_status_line_what_watch_answers,
     real_codex_waits_for_an_answer_and_hears_of_a_denial,
 );
 cases!(Needs::SLOW_CLOCK.timeout(3000).if_set("SLOW") => real_openclaw_edits_and_its_subagent_is_named);
@@ -130,6 +131,38 @@ fn real_claude_waits_for_an_answer_and_hears_of_a_denial() {
         ("Bash", json!({"command": command, "timeout": 600_000}))
     });
     answer_pushes(&scratch, &agent, &model, claude(&agent, &model));
+}
+
+fn real_claude_shows_in_its_status_line_what_watch_answers() {
+    let scratch = project();
+    scratch.write("~/.claude/settings.json", r#"{"permissions": {"allow": ["Bash"]}}"#);
+    let state = json!({
+        "hasCompletedOnboarding": true,
+        "customApiKeyResponses": {"approved": ["test"]},
+        "projects": {&scratch.workspace: {"hasTrustDialogAccepted": true}},
+    });
+    scratch.write("~/.claude.json", state.to_string());
+    let (agent, model) = asked_to_push(&scratch, "claude", |command| {
+        ("Bash", json!({"command": command, "timeout": 600_000}))
+    });
+    let run = format!(
+        "ANTHROPIC_BASE_URL=http://127.0.0.1:{} ANTHROPIC_API_KEY=test SHELL=/bin/bash \
+         agent-guard run --policy {} -- {CLAUDE} --permission-mode=default {MAIN_TASK}",
+        model.port,
+        agent.policy.as_ref().unwrap()
+    );
+    let claude = Terminal::start(&scratch.workspace, &run);
+    let watch = Terminal::start("/", "agent-guard watch");
+    claude.see("agent-guard: enforce");
+    for (branch, key) in [("heads/wanted", "o"), ("heads/unwanted", "d")] {
+        watch.see(&format!("{branch} [claude]"));
+        claude.see("WAITING 1");
+        watch.see(&format!("[{key}] "));
+        watch.press(&[key]);
+    }
+    wait_until("the model to hear", || model.heard_by_main().contains("unwanted-status-137"));
+    assert!(scratch.exists("origin.git/refs/heads/wanted"));
+    wait_until("the line to clear", || !claude.screen().contains("WAITING"));
 }
 
 fn real_claude_works_in_a_worktree_of_a_project_with_settings() {

@@ -18,7 +18,11 @@ fn files(harness: Harness) -> &'static [(&'static str, &'static str)] {
     const HOOK: (&str, &str) = ("hook", include_str!("shims/hook.sh"));
     const SHELL: &str = include_str!("shims/openclaw-shell.sh");
     match harness {
-        Harness::Claude => &[HOOK, ("shell", include_str!("shims/claude-shell.sh"))],
+        Harness::Claude => &[
+            HOOK,
+            ("shell", include_str!("shims/claude-shell.sh")),
+            ("status", include_str!("shims/claude-status.sh")),
+        ],
         Harness::Codex => &[
             HOOK,
             ("bwrap", include_str!("shims/codex-bwrap.sh")),

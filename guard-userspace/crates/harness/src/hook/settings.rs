@@ -13,6 +13,7 @@ use crate::{Error, document};
 const PREFIX: &str = "CLAUDE_CODE_SHELL_PREFIX";
 /// Holds the user's own prefix while ours has its place.
 const EARLIER_PREFIX: &str = "AGENT_GUARD_SHELL_PREFIX";
+const STATUS_LINE: &str = "statusLine";
 
 pub struct Settings {
     harness: Harness,
@@ -66,6 +67,10 @@ impl Settings {
             if let Some(earlier) = env.insert(PREFIX.into(), ours.clone()).filter(|e| *e != ours) {
                 env.insert(EARLIER_PREFIX.into(), earlier);
             }
+            // Without the interval, it stands still just while a command waits for an answer.
+            let command = quote(&shims.join("status"))?;
+            let line = json!({"type": "command", "command": command, "refreshInterval": 3});
+            self.after.entry(STATUS_LINE).or_insert(line);
         }
         Ok(self)
     }
@@ -81,6 +86,8 @@ impl Settings {
                 None => env.shift_remove(PREFIX),
             };
         }
+        let status = quote(&shims.join("status"))?;
+        self.after.retain(|key, value| key != STATUS_LINE || value["command"] != status);
         self.after.retain(|key, value| *value != json!({}) || self.before[key] == *value);
         Ok(self)
     }
