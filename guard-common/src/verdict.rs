@@ -173,7 +173,7 @@ impl Ruling {
 }
 
 /// The layers whose questions a person may answer.
-pub const APPROVABLE: Layers = !(FLOOR | CEILING);
+pub const APPROVABLE: Layers = !FLOOR;
 
 /// Adds the floor to the enforcing policy layers: it holds unless all of them are in audit mode.
 pub const fn with_floor(enforcing: Layers) -> Layers {

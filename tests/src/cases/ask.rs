@@ -1,6 +1,7 @@
 //! The ask tier, from the kernel's hold to a person's answer.
 
 mod answering;
+mod ceiling;
 mod holding;
 mod patterns;
 mod remembering;

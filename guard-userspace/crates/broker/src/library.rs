@@ -65,13 +65,7 @@ impl Library {
         let names = names_in(&dir, had_files || dir != Path::new(paths::POLICY_DIR))?;
         let ceiling =
             config.ceiling(&AsRoot).map(|spec| policy::load(spec, &dir, &AsRoot)).transpose()?;
-        if let Some(ceiling) = &ceiling {
-            ensure!(
-                !ceiling.resolve(&typical_context(), &AsRoot)?.asks(),
-                "the ceiling {} asks, but no approval lifts the ceiling: allow or deny instead",
-                ceiling.name()
-            );
-        }
+        ceiling.iter().try_for_each(|it| it.resolve(&typical_context(), &AsRoot).map(drop))?;
         let (mut files, mut errors) = (BTreeMap::new(), Vec::new());
         for name in names {
             match policy::load(&name, &dir, &AsRoot) {

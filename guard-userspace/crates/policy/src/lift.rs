@@ -89,6 +89,12 @@ impl Lift {
         Self { pattern: any_of(any.iter().map(|it| it.spell(self.key)).collect()), any, ..*self }
     }
 
+    /// This approval, winning over no deny.
+    #[must_use]
+    pub fn as_answer(&self) -> Self {
+        Self { over: Tier::Ask, ..self.clone() }
+    }
+
     pub fn key(&self) -> Key {
         self.key
     }
@@ -129,9 +135,7 @@ impl Lift {
                 layers.find(|it| it.bit == CEILING_LAYER && stack.enforcing >> it.bit & 1 == 1);
             if let Some(why) = explanation.floor {
                 Some(format!("no agent may do that: {why}"))
-            } else if ceiling
-                .is_some_and(|it| it.decision.verdict.is_some_and(|it| it != Verdict::Allow))
-            {
+            } else if ceiling.is_some_and(|it| it.decision.verdict == Some(Verdict::Deny)) {
                 Some("the administrator's ceiling denies it".to_owned())
             } else {
                 blanket_deny(stack.layers.first()?, target)

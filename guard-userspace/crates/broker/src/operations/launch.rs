@@ -40,6 +40,7 @@ pub struct Candidate {
 impl Candidate {
     pub fn holds_commands(&self) -> bool {
         !self.layer.audit && self.layer.policy.asks_to_run()
+            || self.record.ceiling.as_ref().is_some_and(|it| it.asks_to_run())
     }
 }
 

@@ -168,6 +168,13 @@ pub fn stack(role: &Role, layer: Option<&Layer>, below: Below) -> anyhow::Result
             policy.asking_for_reviews(&[]).into_iter().for_each(|it| *policy = it.into());
         }
     }
+    // A pattern answers the ceiling's questions, and lifts none of its denies.
+    if let Below::Machine(_, grants) = below
+        && let Some(ceiling) = stack.ceiling.as_mut().filter(|it| it.asks())
+    {
+        let answers = grants.lifts.iter().map(|(id, lift)| (id.clone(), lift.as_answer()));
+        *ceiling = ceiling.lifted(&Vec::from_iter(answers)).into();
+    }
     if let (Role::Agent(agent), Below::Machine(_, grants)) = (role, &below)
         && let Some(unsaved) = agent.launch.as_ref().and_then(|launch| launch.unsaved.as_ref())
     {

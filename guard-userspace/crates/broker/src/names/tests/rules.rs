@@ -172,7 +172,7 @@ fn an_asked_name_waits_for_approval_of_the_ports_that_ask() {
 }
 
 #[test]
-fn an_approval_lifts_neither_a_deny_nor_the_ceiling() {
+fn an_approval_lifts_no_deny_and_answers_the_ceiling() {
     let denied = rules(stack(&[EXAMPLE]), &["a.test:*"]);
     assert_eq!(lookup(&denied, "a.test"), "deny a.test:* default");
     assert_eq!(connect(&denied, "a.test", "192.0.2.1:443"), Verdict::Deny);
@@ -180,8 +180,7 @@ fn an_approval_lifts_neither_a_deny_nor_the_ceiling() {
     let capped =
         under_ceiling("ask.connect = ['a.test:*']", stack(&["allow.connect = ['a.test:*']"]));
     let capped = rules(capped, &["a.test:*"]);
-    assert_eq!(lookup(&capped, "a.test"), "ask a.test:* a.test:*");
-    assert_eq!(connect(&capped, "a.test", "192.0.2.1:443"), Verdict::Ask);
+    assert_eq!(connect(&capped, "a.test", "192.0.2.1:443"), Verdict::Allow);
 }
 
 #[test]
