@@ -42,8 +42,10 @@ fn keys(board: &Board) -> String {
 
 pub fn draw(frame: &mut Frame, board: &mut Board) {
     let (area, selected) = (frame.area(), board.selected());
-    let notes =
-        fold(&[&board.problems[..], &[board.message.clone()]].concat().join("\n"), area.width);
+    let notes = fold(
+        &[&board.problems[..], std::slice::from_ref(&board.message)].concat().join("\n"),
+        area.width,
+    );
     let rows = (board.items().count() as u16).min(area.height / 3);
     let heights = [Length(1), Length(rows), Fill(1), Length(notes.len().min(4) as u16), Length(2)];
     let [head, list, details, message, foot] = Layout::vertical(heights).areas(area);
