@@ -53,6 +53,7 @@ reasons! {
     Held = "the file is held until `agent-guard review` settles it",
     CannotHold = "the change needs review, and no controller is running or too many files are held",
     BeingRead = "the change needs review, and the file is open for reading",
+    Required = "the administrator requires this program to run under an enforced policy",
 }
 
 /// Bits of [`Report::flags`].

@@ -30,6 +30,7 @@ mod path_state;
 mod pids;
 mod report;
 mod request;
+mod required;
 mod scope;
 mod standing;
 mod walk;

@@ -13,6 +13,7 @@ use crate::maps::EXECS;
 use crate::maps::Exec;
 use crate::marks;
 use crate::request::{AccessRequest, Outcome, options, right};
+use crate::required;
 use crate::scope::ScopeRef;
 use crate::walk::walk;
 
@@ -43,7 +44,7 @@ hook! {
     fn bprm_check_security(arguments) {
         let bprm = Binprm(arguments.get(0));
         launch::advance(bprm);
-        guarded(|scope| {
+        required::judge(bprm).and_then(|| guarded(|scope| {
             let (binding, file) = (scope.binding(), bprm.load_file()?.load_dentry()?);
             let path_state = locate(binding, file, false);
             let mut request = AccessRequest::new(scope, binding, Op::Exec, Reason::Internal).on_file(file, false);
@@ -54,7 +55,7 @@ hook! {
                 marks::begin_exec(&mut request);
             }
             (note_exec(&mut request) != 0).then(|| request.decide())
-        })
+        }))
     }
 }
 

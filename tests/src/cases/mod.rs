@@ -28,6 +28,7 @@ mod paths;
 mod personal;
 mod private;
 mod reporting;
+mod required;
 mod review;
 mod rig;
 mod run;

@@ -25,7 +25,18 @@ pub struct Reviews {
     /// By the agent's serial.
     monitors: HashMap<u32, mpsc::Sender<News>>,
     holds_changed: Arc<Notify>,
-    terminals: Terminals,
+}
+
+/// An unguarded process was refused a held file.
+pub fn note_refusal(terminals: &mut Terminals, report: &Decoded, host: &View) {
+    let path = names_of(report, host).into_iter().next().or(report.target().map(|it| it.1));
+    let (path, exe) = (path.unwrap_or_default(), report.exe().1);
+    let (program, file) = (exe.file_name().unwrap_or_default().display(), path.to_string_lossy());
+    let quoted = shlex::try_quote(&file).unwrap_or_default();
+    let text = format!(
+        "{program} was refused {file}: an agent changed it, and it is held. To settle it: agent-guard review {quoted}"
+    );
+    terminals.tell(report.head.uid, report.head.detail, &path, &text);
 }
 
 impl Reviews {
@@ -44,13 +55,6 @@ impl Reviews {
     pub fn end(&mut self, agent: u32) {
         self.tell(agent, || News::Ended);
         self.monitors.remove(&agent);
-    }
-
-    /// An unguarded process was refused a held file.
-    pub fn note_refusal(&mut self, report: &Decoded, host: &View) {
-        let path = names_of(report, host).into_iter().next().or(report.target().map(|it| it.1));
-        let (uid, terminal) = (report.head.uid, report.head.detail);
-        self.terminals.tell_of_hold(uid, terminal, &report.exe().1, &path.unwrap_or_default());
     }
 
     /// The holds have changed, by this agent if it is known.

@@ -29,6 +29,7 @@ use crate::shares::Shares;
 use crate::supervisor::Supervisor;
 use crate::sync::UserSemaphore;
 use crate::tables::{Lease, Tables};
+use crate::terminals::Terminals;
 
 /// The owners that need no lock, or have their own. It lasts as long as the process: dropping it
 /// would give up the tables of agents that outlive that.
@@ -67,6 +68,7 @@ pub struct State {
     pub activity: Activity,
     pub names: HostNames,
     pub reviews: Reviews,
+    pub terminals: Terminals,
     pub counters: Counters,
 }
 
@@ -114,6 +116,7 @@ impl Broker {
             activity: Activity::default(),
             names: HostNames::default(),
             reviews: Reviews::default(),
+            terminals: Terminals::default(),
             counters: Counters::default(),
         };
         broker.state.get_or_init(|| state.into());

@@ -27,8 +27,8 @@ fn terminal(uid: u32, inode: u64) -> Option<u32> {
 }
 
 impl Terminals {
-    /// Says that a program, whose terminal has that inode, was refused a held file.
-    pub fn tell_of_hold(&mut self, uid: u32, inode: u64, program: &Path, file: &Path) {
+    /// Says why a program, whose terminal has that inode, was refused a file.
+    pub fn tell(&mut self, uid: u32, inode: u64, file: &Path, text: &str) {
         let (now, said) = (Instant::now(), self.0.entry(uid).or_default());
         said.retain(|it| now < it.2);
         let alike = || said.iter().filter(|it| (it.1 == 0) == (inode == 0));
@@ -36,12 +36,7 @@ impl Terminals {
             return;
         }
         said.push((file.into(), inode, now + PAUSES[usize::from(inode == 0)]));
-        let (program, file) =
-            (program.file_name().unwrap_or_default().display(), file.to_string_lossy());
-        let quoted = shlex::try_quote(&file).unwrap_or_default();
-        let text = printable(&format!(
-            "{program} was refused {file}: an agent changed it, and it is held. To settle it: agent-guard review {quoted}"
-        ));
+        let text = printable(text);
         tracing::warn!("uid {uid}: {text}");
         terminal(uid, inode).map(|number| guard_enforcer::requests::tell(number, text));
     }

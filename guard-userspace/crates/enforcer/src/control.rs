@@ -145,6 +145,7 @@ pub fn unload(force: bool) -> anyhow::Result<()> {
     // The kernel drops unpinned programs only some time later. This takes effect at once.
     if let Ok(maps) = ScopeMaps::get() {
         maps.used_slots().for_each(|slot| maps.remove(slot));
+        maps.bind(0, Binding::default());
     }
     pins::remove_all().context("removing the pins")?;
     let _ = fs::remove_file(paths::HELD_FILES);

@@ -41,7 +41,7 @@ pub struct NewScope {
 #[derive(Debug, Serialize, Deserialize)]
 pub enum ScopeChange {
     None,
-    /// Switches its table and mode in one step.
+    /// Switches its table and mode in one step. Slot 0 has those of `[require]`.
     Bind(Binding),
     /// Sends its DNS to a loopback port, or with 0, leaves it to the address rules.
     DnsPort(u16),
@@ -175,7 +175,10 @@ pub fn guard(new: NewScope) -> anyhow::Result<()> {
 
 pub fn scope(slot: u32, change: ScopeChange) -> anyhow::Result<ScopeState> {
     let maps = ScopeMaps::get()?;
-    if !matches!((slot, &change), (0, ScopeChange::Records { handled: 0, .. })) {
+    if !matches!(
+        (slot, &change),
+        (0, ScopeChange::Records { handled: 0, .. } | ScopeChange::Bind(_))
+    ) {
         require_slot(slot)?;
     }
     match change {

@@ -45,6 +45,7 @@ pub struct Tool {
     pub project_settings: Texts,
     pub project_open: Texts,
     pub project_files: Texts,
+    pub binaries: Texts,
     pub scripts: Texts,
     pub titles: Texts,
     pub environment: Texts,

@@ -9,6 +9,7 @@ use anyhow::{Context, anyhow, ensure};
 use guard_policy::System;
 use serde::{Deserialize, Deserializer};
 
+use crate::require::Require;
 use crate::{approvals, otlp, paths};
 
 #[derive(Clone, Deserialize)]
@@ -28,6 +29,7 @@ pub struct Config {
     pub checkpoints: Checkpoints,
     pub approvals: approvals::Config,
     pub otlp: Option<otlp::Config>,
+    pub require: Require,
     pub shares: Shares,
 }
 
@@ -115,6 +117,7 @@ impl Default for Config {
             checkpoints: Checkpoints::default(),
             approvals: approvals::Config::default(),
             otlp: None,
+            require: Require::default(),
             shares: Shares::default(),
         }
     }

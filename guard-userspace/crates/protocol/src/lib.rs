@@ -16,6 +16,7 @@ pub mod jobs;
 pub mod journal;
 pub mod otlp;
 pub mod requests;
+pub mod require;
 pub mod review;
 pub mod rpc;
 pub mod services;

@@ -29,6 +29,14 @@ argument_specs:
         type: list
         elements: str
         description: Options for `agent-guard shims install`, such as --audit.
+      agent_guard_require:
+        type: list
+        elements: str
+        description: The harnesses, by name, and the paths that start only under an enforced policy.
+      agent_guard_require_mode:
+        type: str
+        choices: [enforce, audit]
+        description: With audit, they start all the same, and leave an event.
       agent_guard_reboot:
         type: bool
         description: Whether to reboot a host whose kernel needs bpf added to lsm=.

@@ -15,13 +15,14 @@ use guard_protocol::requests::{Filter, Reply};
 use tokio::io::Interest;
 use tokio::sync::oneshot;
 
-use super::{asking, lifecycle, mounts};
+use super::{asking, lifecycle, mounts, required};
 use crate::events::{Snapshot, Subscription};
 use crate::mounts::View;
 use crate::readiness::Readiness;
 use crate::reports::advice::{Refusal, refused_command};
 use crate::reports::describe::describe;
 use crate::reports::{Decoded, Item};
+use crate::reviews::note_refusal;
 use crate::scopes::Caller;
 use crate::state::{Broker, State};
 
@@ -65,12 +66,20 @@ fn sort(state: &mut State, report: &Decoded, bytes: &[u8]) {
     if report.has(flag::LAUNCHED) {
         return mounts::finish_launch(state, queue.map(|(_, agent)| agent), report.head.pid);
     }
+    if report.reason == Reason::Required && scope == 0 {
+        state.reports.last_sender = Some(report.head.uid);
+        if !state.reports.coalescer.count(scope, report) {
+            let event = required::describe(state, report);
+            publish_first(state, scope, report, event);
+        }
+        return;
+    }
     let State { reports, scopes, reviews, .. } = state;
     let known = queue.zip(scopes.state(scope));
     if report.has(flag::REVIEW) {
         reports.last_sender = Some(report.head.uid);
         return match report.op {
-            Op::Read => reviews.note_refusal(report, &state.mounts.view(&[])),
+            Op::Read => note_refusal(&mut state.terminals, report, &state.mounts.view(&[])),
             _ => reviews
                 .note_change(report, known.map(|((_, agent), it)| (agent, &*it.compiled_view))),
         };
@@ -143,6 +152,14 @@ fn make_event(state: &mut State, report: &Decoded, stack: &Stack, view: &View) {
     if report.reason == Reason::UnknownFilesystem {
         mounts::learn_filesystem(state, agent, report.head.pid);
     }
+    if report.reason == Reason::Required {
+        event.advice = Some(required::ADVICE.into());
+    }
+    publish_first(state, agent, report, event);
+}
+
+/// Sends on an event, and starts counting its repeats.
+fn publish_first(state: &mut State, agent: u32, report: &Decoded, event: Event) {
     if !state.reports.coalescer.has(agent) {
         let broker = state.broker;
         tokio::spawn(async move {
@@ -152,7 +169,7 @@ fn make_event(state: &mut State, report: &Decoded, stack: &Stack, view: &View) {
     }
     let event = Arc::new(event);
     let is_full = state.reports.coalescer.open(agent, report, event.clone());
-    publish(state, serial, event);
+    publish(state, report.head.scope, event);
     if is_full {
         flush_repeats(state, agent);
     }

@@ -15,6 +15,7 @@ pub mod page;
 pub mod rebuild;
 pub mod recording;
 pub mod reload;
+pub mod required;
 pub mod restore;
 pub mod reviews;
 pub mod services;

@@ -9,7 +9,7 @@ use guard_protocol::config::Config;
 use guard_sys::cgroup::{self, Cgroup};
 use tokio::time::timeout;
 
-use super::{denials, granting, health, lifecycle, mounts, recording, reload};
+use super::{denials, granting, health, lifecycle, mounts, recording, reload, required};
 use crate::scopes::granted::GrantRules;
 use crate::scopes::records::{self, ScopeRecord};
 use crate::scopes::stack::{self, Below};
@@ -44,6 +44,7 @@ pub async fn start(config: Config, options: Options) -> anyhow::Result<&'static 
         errors.extend(adopted.err().map(|it| it.context(format!("restoring {id}"))));
     }
     health::prove(broker).await?;
+    required::start(broker).await?;
     let serials = Vec::from_iter(broker.lock().scopes.iter().map(|scope| scope.record.serial));
     for serial in serials {
         let state = &mut broker.lock();

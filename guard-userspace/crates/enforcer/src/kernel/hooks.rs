@@ -28,7 +28,10 @@ const REQUIRED: &[(&str, &str)] = &[
     ("inode_follow_link", "review: a held symlink leads nowhere"),
     ("inode_readlink", "review: a held symlink leads nowhere"),
     ("task_free", "exec: held processes and dead controllers are forgotten"),
-    ("bprm_check_security", "exec: run a file"),
+    (
+        "bprm_check_security",
+        "exec: run a file; a required program starts only under an enforced policy",
+    ),
     ("bprm_committed_creds", "exec: command rules, and holding for an answer"),
     ("mmap_file", "exec: the loader is no way round"),
     ("file_mprotect", "exec: the loader is no way round"),

@@ -57,7 +57,8 @@ impl Tables {
     /// The tables of an earlier daemon's scopes stay until they are removed.
     pub fn open() -> anyhow::Result<Self> {
         let (maps, map, (doomed, to_clear)) = (ScopeMaps::get()?, open_map("TABLES")?, channel());
-        let used = maps.used_slots().map(|slot| (maps.scope(slot).binding.table() as u16, 0));
+        let bindings = maps.used_slots().chain([0]).map(|slot| maps.scope(slot).binding);
+        let used = bindings.filter(|it| it.0 != 0).map(|it| (it.table() as u16, 0));
         let sizes = Arc::new(Mutex::new(used.collect()));
         let (clearer, cleared) = (std::thread::Builder::new().name("tables".into()), sizes.clone());
         clearer.spawn(move || clear_forever(&map, &to_clear, &cleared))?;
