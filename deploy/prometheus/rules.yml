@@ -37,8 +37,9 @@ groups:
       # 1 if the guard enforces, and no agent is audited, overridden or unguarded.
       - record: agent_guard:protected
         expr: |
-          min by (job, host) (agent_guard_enforcing)
-            * (sum by (job, host) (agent_guard_agents_by_mode{mode!="enforce"} or agent_guard_unguarded_agents) == bool 0)
+          min by (job, host) (agent_guard_enforcing) * (
+            sum by (job, host) (agent_guard_agents_by_mode{mode!="enforce"} or agent_guard_unguarded_agents) == bool 0
+          )
           or 0 * max by (job, host) (up{job="agent-guard"})
 
       - alert: AgentGuardNotEnforcing

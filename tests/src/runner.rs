@@ -30,6 +30,7 @@ const USERSPACE: &[&str] = &[
     "names::clients::",
     "personal::",
     "sharing::",
+    "trail::",
     "undo::",
     "work::",
 ];

@@ -27,6 +27,7 @@ use tokio::task::JoinHandle;
 use guard_protocol::approvals::{Answer, Config, Listing, Outcome};
 
 use super::{Approvals, Held, Hints, Owner, Person, Sessions, Subject};
+use crate::events::{Log, Trail};
 
 const ALICE: u32 = 1000;
 const BOB: u32 = 1001;
@@ -41,7 +42,7 @@ struct Fixture {
 
 fn open(dir: &std::path::Path, config: Config) -> Approvals {
     let log = guard_protocol::config::Log { path: dir.join("trail.jsonl"), ..Default::default() };
-    Approvals::open(dir, config, Trail::new(crate::events::Log::new(log)))
+    Approvals::open(dir, config, Trail::new(Log::new(log)))
 }
 
 impl Fixture {
