@@ -113,6 +113,14 @@ pub fn pending(agent: &Agent) -> Vec<Request> {
     listed(DEV, "pending", agent)
 }
 
+/// Those that other cases have left with the shared daemon.
+pub fn deny_earlier_requests() {
+    let listing = guard(DEV, &["approvals", "list", "--json"]).json();
+    for earlier in listing["pending"].as_array().unwrap() {
+        Request(earlier.clone()).answer_as(DEV, "deny");
+    }
+}
+
 /// Waits until a command of the agent is held.
 #[track_caller]
 pub fn held(agent: &Agent) -> Request {

@@ -1,6 +1,6 @@
 //! What a person and an administrator are told.
 
-use super::ask::{held, setup};
+use super::ask::{deny_earlier_requests, held, setup};
 use crate::support::*;
 
 cases!(
@@ -15,6 +15,7 @@ cases!(
 
 fn a_full_screen_program_hides_no_request() {
     let (scratch, agent) = setup("ask.command = ['touch *']");
+    deny_earlier_requests();
     let script = "stty -icanon; touch made & until /usr/local/bin/agent-guard status --line | grep WAITING; do :; done; wait";
     let run =
         format!("agent-guard run --agent {} --policy {}", agent.id, agent.policy.as_ref().unwrap());

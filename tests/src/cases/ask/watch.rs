@@ -22,10 +22,7 @@ fn answer(terminal: &Terminal, text: &str, key: &str) {
 
 fn watch_answers_with_one_key() {
     let (scratch, agent) = setup(ASK_TOUCH);
-    let listing = guard(DEV, &["approvals", "list", "--json"]).json();
-    for earlier in listing["pending"].as_array().unwrap() {
-        Request(earlier.clone()).answer_as(DEV, "deny");
-    }
+    deny_earlier_requests();
     guard(DEV, &["watch"]).fails().says("needs a terminal");
     let terminal = Terminal::start("/", "agent-guard approvals watch && stty -a");
     terminal.see("waiting 0");
