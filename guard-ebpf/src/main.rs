@@ -30,6 +30,7 @@ mod pids;
 mod redirect;
 mod report;
 mod request;
+mod required;
 mod scope;
 mod standing;
 mod walk;

@@ -34,6 +34,7 @@ const USERSPACE: &[&str] = &[
     "names::clients::",
     "personal::",
     "sharing::",
+    "trail::",
     "undo::",
     "work::",
 ];

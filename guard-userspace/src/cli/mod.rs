@@ -35,6 +35,7 @@ mod status;
 mod survey;
 mod transient;
 mod undo;
+mod watch;
 
 use std::ffi::OsString;
 use std::process::ExitCode;
@@ -59,8 +60,10 @@ enum Command {
     Attach(attach::Args),
     /// Show the guarded agents and their subagents
     Status(status::Args),
+    /// Answer requests, held changes and denials as they come, with one key each
+    Watch,
     /// Show denials
-    Events(events::Args),
+    Events(events::EventArgs),
     /// Show the allowed actions that were recorded
     Activity(events::Args),
     /// Show what an agent changed in a run
@@ -113,8 +116,9 @@ impl Command {
             Self::Daemon(args) => daemon::run(args),
             Self::Attach(args) => attach::run(args),
             Self::Status(args) => status::run(args),
-            Self::Events(args) => events::run(args, events::Log::Denials),
-            Self::Activity(args) => events::run(args, events::Log::Activity),
+            Self::Watch => watch::run(),
+            Self::Events(args) => events::events(args),
+            Self::Activity(args) => events::activity(args),
             Self::Changes(args) => changes::run(args),
             Self::Undo(args) => undo::run(args),
             Self::Review(args) => review::run(args),

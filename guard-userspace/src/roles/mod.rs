@@ -47,6 +47,7 @@ pub fn run(words: &[String]) -> anyhow::Result<()> {
         Role::Broker => broker(),
         Role::Gateway => service::run(guard_gateway::run),
         Role::Metrics => serve(Service::Metrics),
+        Role::Otlp => serve(Service::Otlp),
         Role::Page => serve(Service::Page),
         Role::Resolver => serve(Service::Resolver),
         Role::Telegram => serve(Service::Telegram),

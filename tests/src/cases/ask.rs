@@ -1,11 +1,13 @@
 //! The ask tier, from the kernel's hold to a person's answer.
 
 mod answering;
+mod ceiling;
 mod holding;
 mod patterns;
 mod remembering;
 mod retrying;
 mod unseen;
+mod watch;
 
 use std::process::{Child, Command, Stdio};
 
@@ -109,6 +111,14 @@ fn listed(user: User, list: &str, agent: &Agent) -> Vec<Request> {
 
 pub fn pending(agent: &Agent) -> Vec<Request> {
     listed(DEV, "pending", agent)
+}
+
+/// Those that other cases have left with the shared daemon.
+pub fn deny_earlier_requests() {
+    let listing = guard(DEV, &["approvals", "list", "--json"]).json();
+    for earlier in listing["pending"].as_array().unwrap() {
+        Request(earlier.clone()).answer_as(DEV, "deny");
+    }
 }
 
 /// Waits until a command of the agent is held.

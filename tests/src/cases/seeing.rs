@@ -1,6 +1,6 @@
 //! What a person and an administrator are told.
 
-use super::ask::{held, setup};
+use super::ask::{deny_earlier_requests, held, setup};
 use crate::support::*;
 
 cases!(
@@ -15,6 +15,7 @@ cases!(
 
 fn a_full_screen_program_hides_no_request() {
     let (scratch, agent) = setup("ask.command = ['touch *']");
+    deny_earlier_requests();
     let script = "stty -icanon; touch made & until /usr/local/bin/agent-guard status --line | grep WAITING; do :; done; wait";
     let run =
         format!("agent-guard run --agent {} --policy {}", agent.id, agent.policy.as_ref().unwrap());
@@ -110,6 +111,10 @@ fn explain_agrees_with_the_ceiling_about_a_harness() {
         shell(DEV, &explain).ran().exits(i32::from(!is_allowed)).says("ceiling policy");
         agent.command(&[&native]).ran().exits(if is_allowed { 0 } else { 126 });
     }
+    let elsewhere = format!("{explain} --workspace {}", scratch.mkdir("~/other"));
+    shell(DEV, &elsewhere).ran().exits(1).says("the workspace can't be /home/dev/other");
+    daemon.write("ceiling.toml", "version = 1\nextnds = []");
+    shell(DEV, &explain).ran().says("the ceiling is left out").says("ceiling.toml:2");
 }
 
 fn a_log_that_cannot_be_written_is_told_of() {

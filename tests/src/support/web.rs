@@ -9,7 +9,7 @@ use bytes::Bytes;
 use http::{Request, Response};
 use http_body_util::combinators::BoxBody;
 use http_body_util::{BodyExt, Full};
-use hyper::body::Incoming;
+use hyper::body::{Body, Incoming};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use hyper_util::server::conn::auto;
 use rcgen::{
@@ -58,7 +58,11 @@ impl Service {
     async fn answer(self, request: Request<Incoming>) -> anyhow::Result<Reply> {
         let (head, body) = request.into_parts();
         let request = Request::from_parts(head, body.collect().await?.to_bytes());
-        let reply = (self.handler)(&request);
+        let mut reply = (self.handler)(&request);
+        if request.method() == "HEAD" {
+            let length = std::mem::take(reply.body_mut()).size_hint().lower();
+            reply.headers_mut().entry("content-length").or_insert(length.into());
+        }
         self.seen.lock().unwrap().push(request);
         Ok(reply)
     }

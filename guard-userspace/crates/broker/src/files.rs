@@ -27,7 +27,7 @@ pub fn read(path: &Path) -> io::Result<Vec<u8>> {
     open(path, Open::Read)?.read_to_end(&mut bytes).map(|_| bytes)
 }
 
-/// The one line of a file that only root may read.
+/// The text of a file that only root may read.
 pub fn read_secret(path: &Path) -> anyhow::Result<String> {
     let (file, mut text) = (open(path, Open::Read)?, String::new());
     let metadata = file.metadata()?;
@@ -37,7 +37,7 @@ pub fn read_secret(path: &Path) -> anyhow::Result<String> {
             && metadata.mode() & 0o077 == 0,
         "a secret must be in a file that root owns, with mode 0600"
     );
-    file.take(1024).read_to_string(&mut text)?;
+    file.take(64 << 10).read_to_string(&mut text)?;
     Ok(text.trim_start_matches('\u{feff}').trim().into())
 }
 

@@ -17,7 +17,7 @@ use tokio::sync::Notify;
 use crate::activity::Activity;
 use crate::approvals::{Approvals, Sessions};
 use crate::counters::Counters;
-use crate::events::{EventBus, Histories, Log};
+use crate::events::{EventBus, Histories, Log, Trail};
 use crate::gateways::Gateways;
 use crate::mounts::Mounts;
 use crate::names::HostNames;
@@ -30,6 +30,7 @@ use crate::shares::Shares;
 use crate::supervisor::Supervisor;
 use crate::sync::UserSemaphore;
 use crate::tables::{Lease, Tables};
+use crate::terminals::Terminals;
 
 /// The owners that need no lock, or have their own. It lasts as long as the process: dropping it
 /// would give up the tables of agents that outlive that.
@@ -42,6 +43,7 @@ pub struct Broker {
     pub policies: Policies,
     pub tables: Tables,
     pub approvals: Approvals,
+    pub trail: Trail,
     pub sessions: Sessions,
     pub histories: Histories,
     pub supervisor: Supervisor,
@@ -68,6 +70,7 @@ pub struct State {
     pub names: HostNames,
     pub gateways: Gateways,
     pub reviews: Reviews,
+    pub terminals: Terminals,
     pub counters: Counters,
 }
 
@@ -81,6 +84,7 @@ impl Broker {
         let cgroups = guard_sys::cgroup::root().context("cgroup v2 isn't mounted")?;
         let shares = Shares::new(config.shares.clone());
         let (tables, leases) = Tables::open(shares.clone(), slots.iter().map(|it| it.binding));
+        let trail = Trail::new(Log::sparing(config.trail.clone(), config.shares.log_bytes));
         let broker: &Self = Box::leak(Box::new(Self {
             policies: Policies::load(
                 &config,
@@ -88,7 +92,8 @@ impl Broker {
                 &shares,
             )?,
             tables,
-            approvals: Approvals::open(STATE_DIR.as_ref(), config.approvals.clone()),
+            approvals: Approvals::open(STATE_DIR.as_ref(), config.approvals.clone(), trail.clone()),
+            trail,
             sessions: Sessions::default(),
             histories: Histories::default(),
             supervisor: Supervisor::default(),
@@ -114,6 +119,7 @@ impl Broker {
             names: HostNames::default(),
             gateways: Gateways::new(config, broker.shares.clone())?,
             reviews: Reviews::default(),
+            terminals: Terminals::default(),
             counters: Counters::default(),
         };
         broker.state.get_or_init(|| state.into());

@@ -26,7 +26,7 @@ const SERVICE_USER: (&str, u32) = ("agent-guard", 65_534);
 /// The compiler's own budget for states keeps it far below this.
 const WORKER_BYTES: u64 = 2 << 30;
 const GATEWAY_BYTES: u64 = 512 << 20;
-/// What Telegram's client takes from the environment.
+/// What the clients of Telegram and OTLP take from the environment.
 const NETWORK_VARIABLES: [&str; 8] = [
     "ALL_PROXY",
     "all_proxy",
@@ -46,6 +46,7 @@ pub enum Role {
     Resolve(u32),
     Gateway,
     Metrics,
+    Otlp,
     Page,
     Resolver,
     Telegram,
@@ -81,6 +82,7 @@ impl Role {
             Self::Resolve(_) => "resolve",
             Self::Gateway => "gateway",
             Self::Metrics => "metrics",
+            Self::Otlp => "otlp",
             Self::Page => "page",
             Self::Resolver => "resolver",
             Self::Telegram => "telegram",
@@ -95,6 +97,7 @@ impl Role {
             Self::Compile,
             Self::Gateway,
             Self::Metrics,
+            Self::Otlp,
             Self::Page,
             Self::Resolver,
             Self::Telegram,
@@ -112,7 +115,8 @@ impl Role {
         if let Self::Resolve(uid) = self {
             command.arg(uid.to_string());
         }
-        let network = NETWORK_VARIABLES.into_iter().filter(|_| self == Self::Telegram);
+        let network =
+            NETWORK_VARIABLES.into_iter().filter(|_| matches!(self, Self::Otlp | Self::Telegram));
         let names = network.chain(["JOURNAL_STREAM"]);
         command.envs(names.filter_map(|name| Some((name, std::env::var_os(name)?))));
         command

@@ -8,6 +8,7 @@ use crate::document::{CredentialText, Text, Unit};
 use crate::error::Error;
 use crate::keys::Key;
 use crate::pattern::{Matcher, Site, expand_braces};
+use crate::rules::Derived;
 use crate::substitute::Substitution;
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -16,6 +17,9 @@ pub struct Credential {
     pub variable: String,
     pub from: SecretSource,
     pub sites: Vec<Site>,
+    /// Sites that these files of settings name. Vetting moves them to `sites`, or drops them.
+    #[serde(skip)]
+    pub(crate) unvetted: Vec<(Site, Vec<String>)>,
     /// Only the agent's own process may use it.
     pub is_private: bool,
     /// The policy files that declare it. The last one's settings hold.
@@ -46,12 +50,16 @@ fn source(it: &CredentialText, substitution: Substitution) -> Result<SecretSourc
     }
 }
 
-fn sites(text: &str, substitution: Substitution) -> Result<Vec<Site>, Error> {
+/// Each with the files of settings that name it.
+fn sites(text: &str, substitution: Substitution) -> Result<Vec<(Site, Vec<String>)>, Error> {
     let mut sites = Vec::new();
     for variant in substitution.variants(Key::Request, text, true)? {
         for text in expand_braces(&variant.text)? {
             match Site::of_url(&text) {
-                Ok((site, "" | "/")) => sites.push(site),
+                Ok((site, "" | "/")) => sites.push(match &variant.derived {
+                    Some(Derived::Found(sources)) => (site, sources.clone()),
+                    _ => (site, Vec::new()),
+                }),
                 _ if variant.derived.is_some() => {}
                 other => {
                     other?;
@@ -87,10 +95,11 @@ pub(crate) fn add(
             .hosts
             .iter()
             .map(|host| sites(&host.value, substitution).map_err(|error| at(host, error)));
-        let sites = hosts.collect::<Result<Vec<_>, _>>()?.concat();
+        let unvetted = hosts.collect::<Result<Vec<_>, _>>()?.concat();
         let earlier = all.extract_if(.., |old| old.variable == variable).flat_map(|old| old.files);
         let files = earlier.chain([file.label.clone()]).collect();
-        all.push(Credential { variable, from, sites, is_private: it.is_private, files });
+        let (sites, is_private) = (Vec::new(), it.is_private);
+        all.push(Credential { variable, from, sites, unvetted, is_private, files });
     }
     Ok(())
 }

@@ -148,7 +148,7 @@ impl fmt::Display for Resolved {
                 writeln!(f, "]")?;
             }
         }
-        for Credential { variable, from, sites, is_private, files } in &self.credentials {
+        for Credential { variable, from, sites, is_private, files, .. } in &self.credentials {
             writeln!(f, "\n[credentials.{variable}] # {}", printable(&files.join(", ")))?;
             match from {
                 SecretSource::Variable => {}

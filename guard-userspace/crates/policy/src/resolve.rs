@@ -174,6 +174,7 @@ fn follow_symlinks(
         }
         policy.notices.extend(vetter.vet(list, symlinks));
     }
+    policy.credentials.iter_mut().for_each(|it| vetter.vet_credential(it, symlinks));
     Ok(())
 }
 

@@ -12,6 +12,7 @@ use guard_common::verdict::{Op, Verdict};
 
 use crate::boundary::{Boundary, LAUNCHES};
 use crate::context::Context;
+use crate::credentials::Credential;
 use crate::keys::{Key, Role, Tier};
 use crate::pattern::{Matcher, Name, names_of};
 use crate::personal::SHARED;
@@ -95,6 +96,37 @@ impl<'a> Vetter<'a> {
         warnings
     }
 
+    /// A secret goes to no host that an agent may have named.
+    pub fn vet_credential(&mut self, credential: &mut Credential, symlinks: &mut Symlinks) {
+        let sites = credential.unvetted.drain(..);
+        let sites = sites.filter(|(_, sources)| self.planted(sources, &[], symlinks).is_none());
+        credential.sites.extend(sites.map(|(site, _)| site));
+    }
+
+    /// Says so if an agent can write one of the files that led to these patterns.
+    fn planted(
+        &mut self,
+        sources: &[String],
+        patterns: &[Matcher],
+        symlinks: &mut Symlinks,
+    ) -> Option<String> {
+        let home = &self.context.home;
+        sources.iter().find_map(|source| {
+            let route = symlinks.walk(source.as_ref());
+            // A link leads to the file, whatever that holds.
+            let is_link = patterns.iter().any(|it| it.covers(&Target::file(&route.real), true));
+            let real = (!is_link || route.hops.is_empty()).then_some(route.real);
+            let links = Vec::from_iter(route.hops.into_iter().map(|hop| hop.link));
+            // Discovery protects the files that it reads, and the links to them, in every run.
+            let start = if real.is_some() { home.as_path() } else { source.as_ref() };
+            let name = links.into_iter().chain(real).find(|name| {
+                self.write_verdict(name) != Some(Verdict::Deny)
+                    || self.is_suspect(name, start, symlinks)
+            })?;
+            Some(format!("an agent can write {}, which names it", name.display()))
+        })
+    }
+
     fn objection(&mut self, list: &List, rule: &Rule, symlinks: &mut Symlinks) -> Option<String> {
         let derived = rule.derived.as_ref()?;
         let grants = list.tier == Tier::Allow;
@@ -108,20 +140,7 @@ impl<'a> Vetter<'a> {
             return Some(format!("it would open all of {}", directory.display()));
         }
         match derived {
-            Derived::Found(sources) => sources.iter().find_map(|source| {
-                let route = symlinks.walk(source.as_ref());
-                // A link leads to the file, whatever that holds.
-                let is_link = rule.any.iter().any(|it| it.covers(&Target::file(&route.real), true));
-                let real = (!is_link || route.hops.is_empty()).then_some(route.real);
-                let links = Vec::from_iter(route.hops.into_iter().map(|hop| hop.link));
-                // Discovery protects the files that it reads, and the links to them, in every run.
-                let start = if real.is_some() { home.as_path() } else { source.as_ref() };
-                let name = links.into_iter().chain(real).find(|name| {
-                    self.write_verdict(name) != Some(Verdict::Deny)
-                        || self.is_suspect(name, start, symlinks)
-                })?;
-                Some(format!("an agent can write {}, which names it", name.display()))
-            }),
+            Derived::Found(sources) => self.planted(sources, &rule.any, symlinks),
             // In a person's own rule, a variable means what they say.
             Derived::Variable if preset_of_label(&list.file).is_none() => None,
             Derived::Variable if grants => {

@@ -11,12 +11,14 @@ use crate::call::calls;
 use crate::events::{Denials, Query};
 use crate::gateway::GatewayRequest;
 use crate::journal::RunSummary;
+use crate::otlp::OtlpRequest;
 use crate::requests::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Service {
     Metrics,
+    Otlp,
     Page,
     Resolver,
     Telegram,
@@ -26,6 +28,7 @@ impl Service {
     pub fn name(self) -> &'static str {
         match self {
             Self::Metrics => "metrics",
+            Self::Otlp => "otlp",
             Self::Page => "page",
             Self::Resolver => "resolver",
             Self::Telegram => "telegram",
@@ -40,6 +43,7 @@ pub enum Request {
     Common(CommonRequest),
     Gateway(GatewayRequest),
     Metrics(MetricsRequest),
+    Otlp(OtlpRequest),
     Page(PageRequest),
     Resolver(ResolverRequest),
     Telegram(TelegramRequest),
@@ -58,6 +62,7 @@ kinds!(
     Common(CommonRequest),
     Gateway(GatewayRequest),
     Metrics(MetricsRequest),
+    Otlp(OtlpRequest),
     Page(PageRequest),
     Resolver(ResolverRequest),
     Telegram(TelegramRequest)
@@ -177,6 +182,8 @@ pub struct Figures {
     pub records_lost: u64,
     pub log_errors: u64,
     pub agents: usize,
+    /// Of those, how many have each mode.
+    pub modes: BTreeMap<String, i64>,
     pub frozen_agents: usize,
     pub enforcing: bool,
     pub reloads: u64,

@@ -32,8 +32,12 @@ const REGISTRIES: [&str; 7] = [
 
 /// Serves ~/web/HOST/PATH.
 fn files(request: &Seen) -> Reply {
-    let path =
-        format!("{}/web/{}{}", DEV.home, host(request), request.uri().path().replace("%2f", "/"));
+    let path = format!(
+        "{}/web/{}{}",
+        DEV.home,
+        host(request),
+        request.uri().path().replace("%2f", "/").replace("%2F", "/")
+    );
     let mut reply = match fs::read(&path).or_else(|_| fs::read(format!("{path}/index"))) {
         Ok(content) => reply(200, content),
         _ if request.method() == "POST" => reply(200, "{}"),
@@ -267,12 +271,9 @@ fn real_claude_pushes_and_opens_a_pull_request() {
     run.envs([("CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC", "1"), ("SHELL", "/bin/bash")]);
     run.current_dir(&scratch.workspace).ran().ok().says("done");
     let (heard, seen) = (model.heard_by_main(), web.take());
-    assert!(
-        heard.contains("acme/app/pull/1")
-            && !heard.contains("hunter2")
-            && !heard.contains("gho_0123"),
-        "{heard}"
-    );
+    let result = heard.rsplit("tool_result").next().unwrap();
+    assert!(result.contains("acme/app/pull/1"), "{result}");
+    assert!(!heard.contains("hunter2") && !heard.contains("gho_0123"), "{result}");
     let asked = Vec::from_iter(seen.iter().filter(|it| it.uri().path() == "/v1/messages"));
     assert!(asked.len() >= 2 && asked.iter().all(|it| header(it, "x-api-key") == KEY));
 }

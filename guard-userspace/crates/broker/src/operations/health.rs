@@ -1,6 +1,6 @@
 //! Whether the guard enforces, and the figures for /metrics.
 
-use std::collections::HashSet;
+use std::collections::{BTreeMap, HashSet};
 use std::time::Duration;
 
 use anyhow::{bail, ensure};
@@ -11,6 +11,7 @@ use guard_protocol::services::Figures;
 use guard_sys::process::cgroup_of;
 
 use super::lifecycle::sweep_agents;
+use super::status;
 use crate::coverage;
 use crate::library::typical_context;
 use crate::scopes::Scopes;
@@ -65,7 +66,8 @@ pub fn faults(state: &mut State) -> Vec<String> {
     let frozen = frozen.map(|(id, _)| format!("agent {} is frozen", printable(&id)));
     let shares = state.broker.shares.exhausted().into_iter();
     let shares = shares.map(|(uid, share)| format!("uid {uid} has used up its share: {share}"));
-    let log = state.events.is_log_failing().then(|| "events are not being logged".to_owned());
+    let is_failing = state.events.is_log_failing() || state.broker.trail.bus().is_log_failing();
+    let log = is_failing.then(|| "events are not being logged".to_owned());
     lost.into_iter().chain(log).chain(services).chain(frozen).chain(shares).collect()
 }
 
@@ -91,25 +93,33 @@ pub async fn figures(broker: &'static Broker) -> anyhow::Result<Figures> {
     })?;
     let (mut running, agents) = (Vec::new(), broker.lock().scopes.agent_serials());
     for agent in agents {
-        running.push(broker.lock().scopes.get(agent).map(|it| (agent, it.series())));
+        let look = |scopes: &Scopes| {
+            let scope = scopes.get(agent)?;
+            Some((agent, scope.series(), status::mode(&scope.stack, scopes.is_overridden(agent))))
+        };
+        running.push(look(&broker.lock().scopes));
         tokio::task::yield_now().await;
     }
     let state = &mut *broker.lock();
     state.reports.settle();
     // The counters have those that have ended meanwhile.
     let running = running.into_iter().flatten().filter(|it| state.scopes.get(it.0).is_some());
+    let mut modes = BTreeMap::new();
+    let running = running.inspect(|it| *modes.entry(it.2.to_owned()).or_default() += 1);
     let denials = state.counters.denials(running.map(|it| it.1));
     let (health, (recorded, record_errors)) =
         (enforcer::health()?, state.activity.figures(&state.scopes));
+    let trail_errors = broker.trail.bus().log_errors();
     Ok(Figures {
         denials,
         unguarded: found.into_iter().map(|(program, count)| (program.to_owned(), count)).collect(),
         agents: state.scopes.agents().count(),
+        modes,
         frozen_agents: state.scopes.frozen().len(),
         events_lost: health.lost_reports,
         recorded,
         records_lost: health.lost_records,
-        log_errors: state.events.log_errors() + record_errors,
+        log_errors: state.events.log_errors() + record_errors + trail_errors,
         reloads: state.counters.reloads,
         failed_reloads: state.counters.failed_reloads,
         tables_compiled: broker.tables.compiled(),
@@ -126,6 +136,7 @@ async fn tick(broker: &Broker) {
     broker.policies.workers.copies.free_unused().await;
     broker.histories.expire();
     broker.lock().events.expire();
+    broker.trail.bus().expire();
     if let Err(error) = sweep_agents(broker).await {
         tracing::error!("looking for agents that have ended: {error}");
     }

@@ -3,6 +3,7 @@
 pub mod asking;
 pub mod checkpoints;
 pub mod denials;
+pub mod export;
 pub mod gateway;
 pub mod granting;
 pub mod health;
@@ -15,8 +16,10 @@ pub mod page;
 pub mod rebuild;
 pub mod recording;
 pub mod reload;
+pub mod required;
 pub mod restore;
 pub mod reviews;
 pub mod services;
 pub mod status;
 pub mod subagents;
+pub mod trail;

@@ -45,7 +45,7 @@ fn resolver_sockets() -> Vec<PathBuf> {
 pub fn floor(config: &Config, config_file: Option<&Path>) -> Floor {
     use paths::{CONFIG, CONFIG_DIR, LOG_DIR, PINS, RUN_DIR, STATE_DIR};
     let own = [CONFIG_DIR, CONFIG, RUN_DIR, STATE_DIR, LOG_DIR, PINS];
-    let logs = own_files(&config.log).chain(own_files(&config.activity));
+    let logs = config.logs().into_iter().flat_map(own_files);
     let logs = logs.filter(|file| !real(file).starts_with(LOG_DIR));
     let configured = logs.chain([config.policy_dir.clone()]);
     // glibc asks these about users and groups, and falls back to the files.
@@ -168,6 +168,13 @@ pub fn stack(role: &Role, layer: Option<&Layer>, below: Below) -> anyhow::Result
         {
             policy.asking_for_reviews(&[]).into_iter().for_each(|it| *policy = it.into());
         }
+    }
+    // A pattern answers the ceiling's questions, and lifts none of its denies.
+    if let Below::Machine(_, grants) = below
+        && let Some(ceiling) = stack.ceiling.as_mut().filter(|it| it.asks())
+    {
+        let answers = grants.lifts.iter().map(|(id, lift)| (id.clone(), lift.as_answer()));
+        *ceiling = ceiling.lifted(&Vec::from_iter(answers)).into();
     }
     if let (Role::Agent(agent), Below::Machine(_, grants)) = (role, &below)
         && let Some(unsaved) = agent.launch.as_ref().and_then(|launch| launch.unsaved.as_ref())

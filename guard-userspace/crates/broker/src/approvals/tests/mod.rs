@@ -27,6 +27,7 @@ use tokio::task::JoinHandle;
 use guard_protocol::approvals::{Answer, Config, Listing, Outcome};
 
 use super::{Approvals, Held, Hints, Owner, Person, Sessions, Subject};
+use crate::events::{Log, Trail};
 
 const ALICE: u32 = 1000;
 const BOB: u32 = 1001;
@@ -39,6 +40,11 @@ struct Fixture {
     dir: TempDir,
 }
 
+fn open(dir: &std::path::Path, config: Config) -> Approvals {
+    let log = guard_protocol::config::Log { path: dir.join("trail.jsonl"), ..Default::default() };
+    Approvals::open(dir, config, Trail::new(Log::new(log)))
+}
+
 impl Fixture {
     fn new() -> Self {
         Self::with(quiet_config(), tempfile::tempdir().unwrap())
@@ -46,7 +52,7 @@ impl Fixture {
 
     fn with(config: Config, dir: TempDir) -> Self {
         let runtime = Runtime::new().unwrap();
-        let approvals = Approvals::open(dir.path(), config);
+        let approvals = open(dir.path(), config);
         let (kernel, mut changes) = (approvals.clone(), approvals.rollout().changes());
         runtime.spawn(async move {
             while changes.changed().await.is_ok() {
