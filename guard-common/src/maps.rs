@@ -139,7 +139,7 @@ pub struct Scope {
     pub binding: Binding,
     /// Set once a process here has been held, so that other scopes skip the look-up in `HELD`.
     pub holds: u64,
-    /// As [`Ports::to_word`] gives them.
+    /// As [`Ports::to_word`] gives them, plus [`Self::CONTAINERS`].
     pub ports: u64,
     /// In an agent's slot: until when, on the boot clock, an `override` lasts.
     pub override_until: u64,
@@ -159,6 +159,8 @@ pub struct Scope {
 impl Scope {
     /// Added to `family` once a run's command has ended and left processes behind.
     pub const LEFT: u32 = 1;
+    /// What lies wholly inside a user namespace isn't judged: its networks, its FUSE and its tmpfs.
+    pub const CONTAINERS: u64 = 1 << 32;
 }
 
 /// The loopback ports to which a scope's traffic is redirected. Each is 0 if there is none.

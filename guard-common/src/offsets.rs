@@ -94,6 +94,8 @@ offsets! {
     msghdr_name = "msghdr.msg_name",
     msghdr_name_length = "msghdr.msg_namelen",
     net_hashinfo = "net.ipv4.tcp_death_row.hashinfo",
+    net_owner = "net.user_ns",
+    nsproxy_network = "nsproxy.net_ns",
     nsproxy_mounts = "nsproxy.mnt_ns",
     path_dentry = "path.dentry",
     pid_level = "pid.level",
@@ -155,5 +157,7 @@ offsets! {
     unix_dentry = "unix_sock.path.dentry",
     upid_namespace = "upid.ns",
     user_namespace_level = "user_namespace.level",
+    user_namespace_owner = "user_namespace.owner",
+    user_namespace_parent = "user_namespace.parent",
     vma_file = "vm_area_struct.vm_file",
 }

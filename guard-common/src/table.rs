@@ -46,15 +46,18 @@ pub enum Facility {
     /// System V shared memory, semaphores and message queues.
     Ipc = 0,
     Keyring = 1,
+    /// An engine of the agent's own. The kernel has this as a flag of the scope.
+    Containers = 2,
 }
 
 impl Facility {
-    pub const ALL: [Self; 2] = [Self::Ipc, Self::Keyring];
+    pub const ALL: [Self; 3] = [Self::Ipc, Self::Keyring, Self::Containers];
 
     pub const fn name(self) -> &'static str {
         match self {
             Self::Ipc => "ipc",
             Self::Keyring => "keyring",
+            Self::Containers => "containers",
         }
     }
 

@@ -62,7 +62,14 @@ impl Connection {
     #[inline(always)]
     pub fn new(scope: ScopeRef, sock: Sock, endpoint: Endpoint, is_sending: bool) -> Self {
         let request = AccessRequest::new(scope, scope.binding(), Op::Connect, Reason::Internal);
-        Self { request, sock, endpoint, is_sending: is_sending.into(), is_by_name: 0, is_inspected: 0 }
+        Self {
+            request,
+            sock,
+            endpoint,
+            is_sending: is_sending.into(),
+            is_by_name: 0,
+            is_inspected: 0,
+        }
     }
 
     #[inline(always)]

@@ -4,6 +4,7 @@ use guard_common::report::{Reason, flag};
 use guard_common::table::{State, Table, record};
 use guard_common::verdict::{AGENT_LAYER, FLOOR, Op, Right, Ruling};
 
+use crate::containers;
 use crate::decide::enforcing;
 use crate::held_files;
 use crate::kernel::{Dentry, global};
@@ -139,7 +140,7 @@ global! {
             None => request.path_state.reason(),
         };
         if request.reason != Reason::Policy as u8 {
-            request.ruling = Ruling::FLOOR;
+            request.ruling = if containers::is_own_file(request) { Ruling::default() } else { Ruling::FLOOR };
             request.grant = 0;
         } else if request.ruling.deny & FLOOR != 0 {
             request.detail = request.op.into();

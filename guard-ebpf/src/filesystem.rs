@@ -14,6 +14,7 @@ pub mod magic {
     pub const BTRFS: u32 = 0x9123_683e;
     pub const DEVPTS: u32 = 0x1cd1;
     pub const EXT4: u32 = 0xef53;
+    pub const FUSE: u32 = 0x6573_5546;
     pub const HUGETLB: u32 = 0x9584_58f6;
     pub const MQUEUE: u32 = 0x1980_0202;
     pub const NFS: u32 = 0x6969;

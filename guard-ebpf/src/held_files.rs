@@ -9,7 +9,6 @@
 //!   that was idle after the look, and again at the release, has the content that was looked at.
 
 use aya_ebpf::bindings::{BPF_EXIST, BPF_NOEXIST};
-use aya_ebpf::helpers::bpf_get_current_uid_gid;
 use guard_common::limits::{MAX_HELD_FILES, USER_HELD_FILES};
 use guard_common::maps::Binding;
 use guard_common::report::{Reason, flag};
@@ -17,6 +16,7 @@ use guard_common::review::{Answer, HeldFile, HeldKey, READERS, account, notice, 
 use guard_common::table::{State, Table, record};
 use guard_common::verdict::{Op, Right};
 
+use crate::containers::user;
 use crate::filesystem::numbering;
 use crate::kernel::{Dentry, File, Inode, S_IFMT, S_IFREG, Task, full_fence, global, offset, read};
 use crate::maps::{BoundTable, CONTROL, HELD_COUNTS, HELD_FILES, HELD_FILTER, Word, lookup, word};
@@ -59,11 +59,6 @@ impl Use {
     }
 }
 
-#[inline(always)]
-fn uid() -> u32 {
-    bpf_get_current_uid_gid() as u32
-}
-
 /// Whether the file may be held. This is all that most opens pay.
 #[inline(always)]
 pub fn may_be_held(inode: Inode) -> bool {
@@ -97,12 +92,12 @@ fn count(key: &HeldKey, uid: u32, change: i64) -> Option<()> {
 fn has_room() -> Option<bool> {
     Some(
         word!(CONTROL.get_ptr_mut(0)?, controller_pid).get() != 0
-            && Word(HELD_COUNTS.get_ptr_mut(account(uid()))?).get() < USER_HELD_FILES
+            && Word(HELD_COUNTS.get_ptr_mut(account(user()))?).get() < USER_HELD_FILES
             && Word(HELD_COUNTS.get_ptr_mut(0)?).get() < u64::from(MAX_HELD_FILES) - RESERVE,
     )
 }
 
-/// Bits of [`Use::detail`] for [`hold`].
+/// Bits of [`Use::detail`] for [`hold`]. Its upper half is the user, whom `hold` has no stack to find.
 const BY_CHILD: u64 = 1;
 const IS_READER: u64 = 2;
 /// What [`hold`] gives.
@@ -113,7 +108,8 @@ const EXCLUSIVE: u32 = 2;
 #[inline(always)]
 fn try_hold(file: &mut Use) -> Option<u32> {
     file.identify()?;
-    let mut held = HeldFile { uid: uid(), by_child: 0, is_exclusive: 0, look: 0 };
+    let mut held =
+        HeldFile { uid: (file.detail >> 32) as u32, by_child: 0, is_exclusive: 0, look: 0 };
     let mut is_new = true;
     if let Some(old) = HELD_FILES.get_ptr(file.key) {
         // SAFETY: the entry stays allocated while this program runs.
@@ -149,7 +145,7 @@ global! {
             return HAS_READERS;
         }
         let detail = if is_own(request.slot) { 0 } else { BY_CHILD } | if is_reader { IS_READER } else { 0 };
-        hold(&mut Use::new(request.file, inode, detail))
+        hold(&mut Use::new(request.file, inode, detail | u64::from(user()) << 32))
     }
 }
 
@@ -304,14 +300,14 @@ fn serve(file: &mut Use, request: u32) -> Option<Answer> {
     if file.identify().is_none() || !Inode::has_lock() {
         return Some(Answer::Impossible);
     }
-    let (token, is_owner) = (file.detail, uid() == 0 || file.inode.owner()? == uid());
+    let (token, is_owner) = (file.detail, user() == 0 || file.inode.owner()? == user());
     if request == request::HOLD {
-        file.detail = BY_CHILD | IS_READER;
+        file.detail = BY_CHILD | IS_READER | u64::from(user()) << 32;
         let is_held = is_owner && has_room()? && hold(file) == EXCLUSIVE;
         return Some(if is_held { Answer::Held } else { Answer::Busy });
     }
     let Some(held) = lookup(&HELD_FILES, &{ file.key }) else { return Some(Answer::Free) };
-    if !is_owner && held.uid != uid() {
+    if !is_owner && held.uid != user() {
         return Some(Answer::Busy);
     }
     if request == request::LOOK {

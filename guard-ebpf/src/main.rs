@@ -10,6 +10,7 @@
 mod address;
 mod command;
 mod consult;
+mod containers;
 mod decide;
 mod directories;
 mod feed;

@@ -152,8 +152,8 @@ impl Move {
     #[inline(always)]
     fn changes_rights(&mut self, layers: Layers) -> Option<bool> {
         let (Some(from), Some(to)) = (self.source.state(), self.target.state()) else {
-            let anonymous = Reason::Anonymous as u8;
-            return Some(self.source.reason() != anonymous || self.target.reason() != anonymous);
+            // The new name has been allowed, so its filesystem is one on which paths don't matter.
+            return Some(self.source.reason() != self.target.reason());
         };
         // A rename has had to delete the old name. A link may be of a file that is somebody else's.
         if from == to && !self.link {

@@ -5,9 +5,9 @@
 //! person's: a full map, a used-up share, or a filesystem whose inode numbers can't be trusted.
 
 use aya_ebpf::bindings::BPF_NOEXIST;
-use aya_ebpf::helpers::bpf_get_current_uid_gid;
 use guard_common::limits::{MAX_PATH_DEPTH, USER_NOTES};
 
+use crate::containers::user;
 use crate::filesystem::{Numbering, numbering};
 use crate::kernel::{Dentry, Inode, global, low_half, repeat};
 use crate::maps::{FileId, LINKED, Mark, NOTE_COUNTS, NOTES, Note, Word, lookup};
@@ -84,7 +84,7 @@ impl Subject {
         if self.inode == Inode::NONE || self.id.read(self.inode).is_none() {
             return false;
         }
-        self.note.uid = bpf_get_current_uid_gid() as u32;
+        self.note.uid = user();
         if numbering_of(self.inode) != Some(Numbering::BySubvolume) {
             return true;
         }

@@ -7,7 +7,8 @@ use aya_ebpf::macros::cgroup_sock_addr;
 use aya_ebpf::programs::SockAddrContext;
 use guard_common::maps::{Endpoint, Redirect};
 
-use crate::kernel::Task;
+use crate::containers::is_own_network;
+use crate::kernel::{Sock, Task, read};
 use crate::maps::{REDIRECTS, ROUTES};
 use crate::pids;
 use crate::scope::Membership;
@@ -58,6 +59,14 @@ impl<const V6: bool> Peer<V6> {
     }
 
     #[inline(always)]
+    fn sock(self) -> Option<Sock> {
+        // SAFETY: the context is valid.
+        let sock = unsafe { (&raw const (*self.0).__bindgen_anon_1.sk).read_volatile() };
+        // The verifier allows no arithmetic on the pointer itself, but on a copy that a helper has made.
+        read(&raw const sock as u64).map(Sock)
+    }
+
+    #[inline(always)]
     fn redirect(self) -> i32 {
         let server = self.get();
         // SAFETY: the context is valid.
@@ -66,6 +75,9 @@ impl<const V6: bool> Peer<V6> {
             return PROCEED;
         }
         let ports = match Membership::current() {
+            Membership::Guarded(scope) if is_own_network(scope, || self.sock()?.network()) => {
+                return PROCEED;
+            }
             Membership::Guarded(scope) => scope.ports(),
             Membership::Unguarded => return PROCEED,
             Membership::Unknown => return REFUSE,

@@ -172,7 +172,7 @@ impl<const N: usize> Record<N> {
             return Some(());
         }
         self.head.pid = pids::current();
-        self.head.uid = aya_ebpf::helpers::bpf_get_current_uid_gid() as u32;
+        self.head.uid = crate::containers::user();
         let target = self.file;
         if target != Dentry::NONE {
             self.head.target_device = self.push_path(target)?;

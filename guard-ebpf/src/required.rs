@@ -36,13 +36,17 @@ fn is_required(file: Dentry) -> Option<bool> {
 
 global! {
     guard_check_required as fn check(bprm: &mut u64) -> i64, or Outcome::ALLOW.0, {
-        let scope = Membership::current().guarded();
-        if scope.is_some_and(|it| it.binding().enforcing() & POLICY != 0) {
-            return Outcome::ALLOW.0;
+        let mut exec = [0; 2];
+        if let Membership::Guarded(scope) = Membership::current() {
+            if scope.binding().enforcing() & POLICY != 0 {
+                return Outcome::ALLOW.0;
+            }
+            exec[0] = scope.slot.into();
         }
         match Binprm(*bprm).file().and_then(|it| it.dentry()) {
             Some(file) if is_required(file) == Some(true) => {
-                refuse(&mut [scope.map_or(0, |it| it.slot).into(), file.0])
+                exec[1] = file.0;
+                refuse(&mut exec)
             }
             _ => Outcome::ALLOW.0,
         }

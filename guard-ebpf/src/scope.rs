@@ -105,6 +105,11 @@ impl ScopeRef {
     }
 
     #[inline(always)]
+    pub fn has_containers(self) -> bool {
+        word!(self.scope, ports).get() & Scope::CONTAINERS != 0
+    }
+
+    #[inline(always)]
     pub fn ports(self) -> Ports {
         Ports::from_word(word!(self.scope, ports).get())
     }

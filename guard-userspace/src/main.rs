@@ -1,6 +1,7 @@
 //! The one binary: the command line, `run`, and the start of each of the daemon's processes.
 
 mod cli;
+mod containers;
 mod roles;
 
 // The unwinder, linked in. Loading it from libgcc_s would slow the start of every `run`.

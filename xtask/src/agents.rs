@@ -61,6 +61,7 @@ pub fn add_to(payload: &mut Payload, cases: &[String]) -> Result<()> {
     for (names, packages, directory) in [
         (&["and_pre_commit", "real_uv"][..], &PYTHON_TOOLS[..], "python"),
         (&["real_grpc"], &["grpcio", "websockets"], "grpc"),
+        (&["real_testcontainers"], &["testcontainers"], "testcontainers"),
     ] {
         if names.iter().any(|name| is_wanted(name)) {
             add_wheels(payload, packages, directory)?;

@@ -5,6 +5,7 @@ use aya_ebpf::helpers::bpf_get_current_uid_gid;
 use guard_common::table::Facility;
 
 use super::{Arguments, guarded, hook, in_scope};
+use crate::containers::user;
 use crate::kernel::{offset, read};
 use crate::maps::MAKERS;
 use crate::request::{AccessRequest, Outcome};
@@ -14,7 +15,7 @@ use crate::scope::{Membership, ScopeRef};
 #[inline(always)]
 fn note(object: u64, may_be_own: bool) -> Outcome {
     if may_be_own && Membership::current().guarded().is_some() {
-        let _ = MAKERS.insert(object, bpf_get_current_uid_gid() as u32, 0);
+        let _ = MAKERS.insert(object, user(), 0);
     } else {
         let _ = MAKERS.remove(object);
     }
@@ -24,8 +25,7 @@ fn note(object: u64, may_be_own: bool) -> Outcome {
 #[inline(always)]
 fn judge(scope: ScopeRef, object: u64, facility: Facility, quiet: bool) -> Outcome {
     // SAFETY: the entry stays allocated while this program runs.
-    if MAKERS.get_ptr(object).is_some_and(|uid| unsafe { *uid } == bpf_get_current_uid_gid() as u32)
-    {
+    if MAKERS.get_ptr(object).is_some_and(|uid| unsafe { *uid } == user()) {
         return Outcome::ALLOW;
     }
     AccessRequest::on_facility(scope, facility).quiet_if(quiet).decide()

@@ -6,8 +6,9 @@ use guard_common::verdict::Op;
 
 use super::{guarded, hook};
 use crate::address::{Connection, judge_unix};
+use crate::containers::is_own_network;
 use crate::kernel::{
-    AF_INET, AF_INET6, IPPROTO_MPTCP, IPPROTO_TCP, IPPROTO_UDP, Message, Sock, offset, read,
+    AF_INET, AF_INET6, IPPROTO_MPTCP, IPPROTO_TCP, IPPROTO_UDP, Message, Sock, Task, offset, read,
 };
 use crate::listeners::{self, is_listening};
 use crate::request::{AccessRequest, Outcome};
@@ -16,6 +17,7 @@ use crate::scope::{Membership, ScopeRef};
 const AF_UNSPEC: u16 = 0;
 const AF_UNIX: u16 = 1;
 const AF_NETLINK: u16 = 16;
+const AF_PACKET: u16 = 17;
 const SOCK_STREAM: u16 = 1;
 const SOCK_DGRAM: u16 = 2;
 const EINVAL: Outcome = Outcome(-22);
@@ -43,6 +45,9 @@ fn reach(
     let own = sock.family()?;
     if !matches!(own, AF_INET | AF_INET6) {
         // Unix peers are judged once they are found, and other families when the socket is made.
+        return Some(Outcome::ALLOW);
+    }
+    if is_own_network(scope, || sock.network()) {
         return Some(Outcome::ALLOW);
     }
     if length < 2 {
@@ -76,7 +81,12 @@ hook! {
                 (AF_INET | AF_INET6, SOCK_DGRAM) => matches!(protocol, 0 | IPPROTO_UDP | ICMP | ICMPV6),
                 _ => false,
             };
-            if judged || by_kernel {
+            // Other families, such as vsock, reach beyond their namespace.
+            let is_confined = || {
+                matches!(family, AF_INET | AF_INET6 | AF_NETLINK | AF_PACKET)
+                    && is_own_network(scope, || Task::current().network())
+            };
+            if judged || by_kernel || is_confined() {
                 return Some(Outcome::ALLOW);
             }
             let mut request = AccessRequest::new(scope, scope.binding(), Op::Connect, Reason::Family);
@@ -143,6 +153,7 @@ hook! {
             let sock = Sock(arguments.get(0));
             match (Membership::of_socket(sock), read(sock.0 + offset!(sock_port))) {
                 (Membership::Unguarded, _) => Outcome::ALLOW,
+                (Membership::Guarded(scope), _) if is_own_network(scope, || sock.network()) => Outcome::ALLOW,
                 (Membership::Guarded(scope), Some(port)) => AccessRequest::on_port(scope, port).decide(),
                 _ => Outcome::EACCES,
             }

@@ -31,6 +31,12 @@ impl Sock {
         read(self.0 + offset!(sock_protocol))
     }
 
+    /// Its `struct net`.
+    #[inline(always)]
+    pub fn network(self) -> Option<u64> {
+        follow(self.0 + offset!(sock_net))
+    }
+
     /// The cgroup in which the socket was made.
     #[inline(always)]
     pub fn cgroup(self) -> Option<u64> {

@@ -220,6 +220,12 @@ impl Task {
         Some(read::<u16>(inode + offset!(inode_mode))? & S_IFMT == S_IFIFO)
     }
 
+    /// Its `struct net`.
+    #[inline(always)]
+    pub fn network(self) -> Option<u64> {
+        follow(follow(self.0 + offset!(task_namespaces))? + offset!(nsproxy_network))
+    }
+
     /// The inode number of its mount namespace, and that namespace's owner.
     #[inline(always)]
     pub fn mount_namespace(self) -> Option<(u32, UserNamespace)> {

@@ -53,17 +53,18 @@ pub struct Args {
 }
 
 /// Becomes `user` for good, if that is somebody else than the caller.
-pub fn become_owner(user: Option<&User>) -> anyhow::Result<()> {
+pub fn become_owner(user: Option<&User>, home: &Path) -> anyhow::Result<()> {
     if let Some(user) = user.filter(|it| it.uid != rustix::process::geteuid().as_raw()) {
         become_user(user.uid, user.gid, &user.groups()?)?;
     }
+    crate::containers::gain_subordinate_ids(home);
     Ok(())
 }
 
 /// Becomes `user` in that way, and opens their store.
 pub fn open_store(user: Option<&User>, home: &Path) -> anyhow::Result<Store> {
     let limits = settings().checkpoints;
-    become_owner(user)?;
+    become_owner(user, home)?;
     // A snapshot has held files too.
     guard_review::become_reader();
     Store::open(home, limits)

@@ -60,6 +60,12 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
     if checks.iter().all(|(_, check)| check.is_ok()) {
         checks.extend(live_checks());
     }
+    // Nothing else needs them, so lacking them is no failure.
+    let containers = match crate::containers::lacking(super::options::sudo_user()?.as_ref())? {
+        Some(steps) => format!("`--with containers` needs this first: {steps}"),
+        None => "`--with containers` has all that it needs".into(),
+    };
+    checks.push(("docker", Ok(containers)));
     let lacks_lsm = |(name, check): &(&str, Check)| {
         ["lsm", "denial"].contains(name)
             && check.as_ref().is_err_and(|it| it.remedy == Remedy::NeedsReboot)

@@ -39,7 +39,7 @@ pub struct Args {
 
 /// Becomes `user` for good, and opens their store.
 pub fn open_store(user: Option<&User>, home: &Path) -> anyhow::Result<Store> {
-    become_owner(user)?;
+    become_owner(user, home)?;
     become_reader();
     Store::open(&real_path(home))
 }

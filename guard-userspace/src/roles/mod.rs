@@ -1,4 +1,5 @@
 //! What the daemon's other processes do, once they have given up root: `agent-guard internal ROLE`.
+//! An agent's [container engine](crate::containers) starts its own in the same way.
 
 mod service;
 mod worker;
@@ -36,6 +37,13 @@ fn broker() -> anyhow::Result<()> {
 }
 
 pub fn run(words: &[String]) -> anyhow::Result<()> {
+    match words {
+        [role, stem] if role == "engine" => return crate::containers::engine::run(stem),
+        [role, store, rest @ ..] if role == "runtime" => {
+            return crate::containers::runtime::run(store, rest);
+        }
+        _ => {}
+    }
     let role = Role::parse(words).context("`internal` is for the daemon's own use")?;
     let entered = role.enter();
     let serve =

@@ -17,18 +17,18 @@ use crate::support::*;
 
 const NAMES: [&str; 3] = ["a.test", "b.test", "evil.test"];
 /// What the person trusts, as they would their company's CA.
-const AUTHORITY: &str = "/etc/ssl/tests.pem";
+pub const AUTHORITY: &str = "/etc/ssl/tests.pem";
 const CURL: &str = "curl -sS --fail-with-body";
 
 /// Dropping it takes the names back, and ends the other servers.
-struct Web {
+pub struct Web {
     server: WebServer,
     hosts: String,
     others: Vec<Child>,
 }
 
 /// Says who was asked for what, and with which headers.
-fn echo(request: &Seen) -> Reply {
+pub fn echo(request: &Seen) -> Reply {
     let text = format!(
         "served {} {} {}\n{:?}\n",
         request.method(),
@@ -41,16 +41,25 @@ fn echo(request: &Seen) -> Reply {
 
 impl Web {
     fn start(names: &[&str], handler: impl Fn(&Seen) -> Reply + Send + Sync + 'static) -> Self {
+        Self::at("127.0.0.1", names, handler)
+    }
+
+    /// `address` is one of the loopback interface.
+    pub fn at(
+        address: &str,
+        names: &[&str],
+        handler: impl Fn(&Seen) -> Reply + Send + Sync + 'static,
+    ) -> Self {
         Daemon::shared();
-        let server = WebServer::start(names, &[80, 443, 7443], handler);
+        let server = WebServer::start(address, names, &[80, 443, 7443], handler);
         let hosts = fs::read_to_string("/etc/hosts").unwrap();
-        fs::write("/etc/hosts", format!("{hosts}\n127.0.0.1 {}\n", names.join(" "))).unwrap();
+        fs::write("/etc/hosts", format!("{hosts}\n{address} {}\n", names.join(" "))).unwrap();
         fs::write(AUTHORITY, &server.authority).unwrap();
         Self { server, hosts, others: Vec::new() }
     }
 
     /// Starts another server, and waits for its port.
-    fn serve(&mut self, script: &str, port: u16) {
+    pub fn serve(&mut self, script: &str, port: u16) {
         self.others.push(shell(ROOT, script).stdout(Stdio::null()).spawn().unwrap());
         wait_until("a server to listen", || !sh(&format!("ss -Hltn sport = {port}")).is_empty());
     }
@@ -61,7 +70,7 @@ impl Web {
     }
 
     /// The same, as `METHOD HOST PATH`.
-    fn served(&self) -> Vec<String> {
+    pub fn served(&self) -> Vec<String> {
         self.take()
             .iter()
             .map(|it| format!("{} {} {}", it.method(), host(it), it.uri().path()))
@@ -78,7 +87,7 @@ impl Drop for Web {
     }
 }
 
-fn trusting(agent: Agent) -> Agent {
+pub fn trusting(agent: Agent) -> Agent {
     agent.env("SSL_CERT_FILE", AUTHORITY)
 }
 
@@ -112,9 +121,9 @@ fn gateways() -> Vec<u32> {
 }
 
 /// Lets a script go on that waits with `until [ -e NAME ]`, and waits until it has made `next`.
-fn step(scratch: &Scratch, name: &str, next: &str) {
+pub fn step(scratch: &Scratch, name: &str, next: &str) {
     scratch.write(name, "");
     wait_until(next, || scratch.exists(next));
 }
 
-const WAIT: &str = "at() { touch $1.reached; until [ -e $1 ]; do sleep 0.2; done; }";
+pub const WAIT: &str = "at() { touch $1.reached; until [ -e $1 ]; do sleep 0.2; done; }";

@@ -8,6 +8,7 @@ mod cache;
 mod callers;
 mod closed;
 mod commands;
+mod containers;
 mod cpython;
 mod differential;
 mod enforcer;

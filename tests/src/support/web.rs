@@ -1,4 +1,4 @@
-//! A web server on 127.0.0.1 that speaks HTTP/1.1 and HTTP/2, with and without TLS, under any of its names.
+//! A web server that speaks HTTP/1.1 and HTTP/2, with and without TLS, under any of its names.
 
 use std::convert::Infallible;
 use std::net::TcpListener;
@@ -88,6 +88,7 @@ impl Service {
 impl WebServer {
     /// It lasts as long as this process.
     pub fn start(
+        address: &str,
         names: &[&str],
         ports: &[u16],
         handler: impl Fn(&Seen) -> Reply + Send + Sync + 'static,
@@ -120,7 +121,7 @@ impl WebServer {
         let seen = service.seen.clone();
         for &port in ports {
             let (listener, service) =
-                (TcpListener::bind(("127.0.0.1", port)).unwrap(), service.clone());
+                (TcpListener::bind((address, port)).unwrap(), service.clone());
             listener.set_nonblocking(true).unwrap();
             let serve = async move {
                 let listener = tokio::net::TcpListener::from_std(listener).unwrap();

@@ -21,6 +21,7 @@ pub struct Slot {
     pub cgroup_id: u64,
     pub binding: Binding,
     pub ports: Ports,
+    pub has_containers: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -43,8 +44,8 @@ pub enum ScopeChange {
     None,
     /// Switches its table and mode in one step. Slot 0 has those of `[require]`.
     Bind(Binding),
-    /// Redirects its DNS and its connections, or stops that.
-    Ports(Ports),
+    /// Redirects its DNS and its connections, or stops that. The second says whether it may have containers.
+    Ports(Ports, bool),
     /// Puts an agent in audit mode. The kernel itself ends that.
     Override(Duration),
     /// Lets later runs of an agent reach its processes.
@@ -112,7 +113,13 @@ pub fn slots() -> anyhow::Result<Vec<Slot>> {
     let maps = ScopeMaps::get()?;
     let slot = |slot| {
         let Scope { cgroup_id, binding, ports, .. } = maps.scope(slot);
-        Slot { slot, cgroup_id, binding, ports: Ports::from_word(ports) }
+        Slot {
+            slot,
+            cgroup_id,
+            binding,
+            ports: Ports::from_word(ports),
+            has_containers: ports & Scope::CONTAINERS != 0,
+        }
     };
     Ok(maps.used_slots().map(slot).filter(|it| maps.guards(it.slot, it.cgroup_id)).collect())
 }
@@ -184,7 +191,7 @@ pub fn scope(slot: u32, change: ScopeChange) -> anyhow::Result<ScopeState> {
     match change {
         ScopeChange::None => {}
         ScopeChange::Bind(binding) => maps.bind(slot, binding),
-        ScopeChange::Ports(ports) => maps.set_ports(slot, ports),
+        ScopeChange::Ports(ports, has_containers) => maps.set_ports(slot, ports, has_containers),
         ScopeChange::Override(time) => maps.override_for(slot, time),
         ScopeChange::Leave => maps.leave(slot),
         ScopeChange::Count(index) => maps.count(slot, index.into()).context("no such counter")?,

@@ -71,8 +71,9 @@ impl Expansion<'_> {
             if (tier == Tier::Ask || role != Role::Rule)
                 && matchers.any(|it| matches!(it, Matcher::Facility(_) | Matcher::Ports(_)))
             {
-                let error =
-                    Error::new("`listen`, `ipc` and `keyring` can only be allowed or denied");
+                let error = Error::new(
+                    "`listen`, `ipc`, `keyring` and `containers` can only be allowed or denied",
+                );
                 return Err(error.at(source.place(&text.span)));
             }
             if is_exception {

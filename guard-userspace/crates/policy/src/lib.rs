@@ -55,6 +55,7 @@ mod stack;
 // What people and runs add to a policy.
 mod addition;
 mod ceiling;
+mod containers;
 mod gateway;
 mod lift;
 mod recording;

@@ -30,11 +30,15 @@ impl Resolved {
     pub fn recording_changes(&self, context: &Context) -> Self {
         let own = [context.workspace.as_deref(), context.git_common_dir.as_deref()];
         let in_scratch = |path: &&Path| SCRATCH.iter().any(|it| path.starts_with(it));
+        let images = self.containers_rule().map(|_| context.home.join(crate::personal::CONTAINERS));
         let mut policy = self.clone();
         for key in [Key::Write, Key::Delete] {
             let empty =
                 List { role: Role::Record, ..List::new(Tier::Deny, key, "checkpoint".into()) };
-            let (rules, exceptions) = (trees([Path::new("/")]), trees(SCRATCH.map(Path::new)));
+            let (rules, exceptions) = (
+                trees([Path::new("/")]),
+                trees(SCRATCH.map(Path::new).into_iter().chain(images.as_deref())),
+            );
             policy.recorded.push(List { rules, exceptions, ..empty.clone() });
             let rules = trees(own.into_iter().flatten().filter(in_scratch));
             policy.recorded.push(List { rules, ..empty });

@@ -13,15 +13,15 @@ use crate::events::Event;
 use crate::gateway::{Delivery, Needs};
 use crate::journal::{Head, RunSummary};
 use crate::requests::{
-    Entered, Filter, Launched, NewAgent, NewSubagent, Reloaded, Standing, Started, Status,
+    Entered, Filter, Launched, NewAgent, NewSubagent, Proposal, Reloaded, Standing, Started, Status,
 };
 use crate::review::News;
 
 calls! {
     /// On control.sock.
     Request:
-    /// Checks a new agent, and gives whether its policy holds commands. A [`Guard`] must follow.
-    Run { agent: NewAgent } -> bool;
+    /// Checks a new agent. A [`Guard`] must follow.
+    Run { agent: NewAgent } -> Proposal;
     /// Guards a child of the caller, or of its listener. It goes on as [`Resume`] does.
     Guard { child: u32, has_listener: bool } -> Started;
     /// Gives the serial again, and then the run's events. Any line ends them with a `Reply::End`.

@@ -41,6 +41,13 @@ pub struct Reviewing {
     pub patterns: Vec<String>,
 }
 
+/// What `run` must know of a policy before it starts a process.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Proposal {
+    pub holds_commands: bool,
+    pub has_containers: bool,
+}
+
 /// What must be done to a guarded process before it runs its command.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct LaunchInfo {

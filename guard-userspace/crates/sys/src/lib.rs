@@ -8,5 +8,6 @@ pub mod memory;
 pub mod mountinfo;
 pub mod paths;
 pub mod process;
+pub mod subordinate;
 pub mod users;
 pub mod watched;

@@ -131,6 +131,8 @@ pub fn add_to(
     let found = find(user, context, may_ask)
         .map_err(|it| anyhow::anyhow!(printable(&format!("the preset {PRESET}: {it:#}"))))?;
     let mut values = found.iter().flat_map(|it| it.split_whitespace());
-    VARIABLES.iter().for_each(|name| discovery.set_variable(name, values.next().map(Into::into)));
+    VARIABLES
+        .iter()
+        .for_each(|name| discovery.set_variable(name, values.next().map(Into::into), None));
     Ok(())
 }

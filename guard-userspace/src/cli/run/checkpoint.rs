@@ -69,7 +69,7 @@ fn offer(files: &[&Unsaved]) -> Option<Choice> {
 
 impl Checkpoint<'_> {
     pub fn become_user(&self) -> anyhow::Result<()> {
-        become_owner(self.user)
+        become_owner(self.user, &self.context.home)
     }
 
     fn open(&self) -> anyhow::Result<(Store, Run)> {

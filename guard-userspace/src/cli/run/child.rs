@@ -24,6 +24,7 @@ use super::environment::Start;
 use super::listener::Listener;
 use super::terminal::Terminal;
 use super::{FAILED, signals};
+use crate::containers::Engine;
 
 pub struct Child {
     process: Process,
@@ -54,7 +55,13 @@ fn confine(identity: Identity) -> io::Result<()> {
     identity.map_or(Ok(()), |(user, groups)| become_user(user.uid, user.gid, &groups))
 }
 
-fn wait_and_exec(gate: PipeReader, mut command: Command) -> u8 {
+/// What the process is to become.
+pub struct Task<'a> {
+    pub command: Command,
+    pub engine: Option<&'a Engine>,
+}
+
+fn wait_and_exec(gate: PipeReader, Task { mut command, engine }: Task) -> u8 {
     let line = BufReader::new(gate).lines().next().and_then(Result::ok).unwrap_or_default();
     let Ok(start) = serde_json::from_str::<Start>(&line) else { return FAILED };
     if start.no_new_privs
@@ -63,7 +70,7 @@ fn wait_and_exec(gate: PipeReader, mut command: Command) -> u8 {
         warn(&format!("dropping privileges: {error}"));
         return FAILED;
     }
-    start.apply(&mut command);
+    start.apply(&mut command, engine);
     exec(&mut command)
 }
 
@@ -77,7 +84,7 @@ fn read_number(pipe: &mut PipeReader) -> io::Result<i32> {
 }
 
 impl Child {
-    pub fn fork(command: Command, user: Option<&User>) -> anyhow::Result<Self> {
+    pub fn fork(command: Task, user: Option<&User>) -> anyhow::Result<Self> {
         // Ctrl-Z stops no process whose parent is outside its session.
         if let terminal @ Some(_) = open_terminal(user)? {
             return Self::below_listener(command, user, Listening::default(), None, terminal);
@@ -92,7 +99,7 @@ impl Child {
     }
 
     pub fn fork_below_listener(
-        command: Command,
+        command: Task,
         user: Option<&User>,
         calls: Listening,
         workspace: Option<&Path>,
@@ -101,7 +108,7 @@ impl Child {
     }
 
     fn below_listener(
-        command: Command,
+        command: Task,
         user: Option<&User>,
         calls: Listening,
         workspace: Option<&Path>,

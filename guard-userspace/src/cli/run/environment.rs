@@ -20,6 +20,7 @@ use super::{FAILED, isolate};
 use crate::cli::choice::{as_agent, settings};
 use crate::cli::gateway::Variables;
 use crate::cli::launch::{as_agent_apart, in_background};
+use crate::containers::Engine;
 
 /// In the user's directory: the variables that they have been told of, one on each line.
 const NAMED: &str = "dropped-variables";
@@ -74,7 +75,7 @@ impl Start {
 
     /// What `run` has set in `command` itself stays. If the harness's keys can't be kept from its
     /// commands, this ends the process.
-    pub fn apply(self, command: &mut Command) {
+    pub fn apply(self, command: &mut Command, engine: Option<&Engine>) {
         for (name, value) in self.changed {
             if !command.get_envs().any(|(own, _)| own == name) {
                 match value {
@@ -99,6 +100,12 @@ impl Start {
                 warn(&printable(&format!("the agent gets no TMPDIR of its own: {error}")))
             }
             None => {}
+        }
+        if let Some(Err(error)) = engine.map(|it| it.start(command)) {
+            warn(&printable(&format!(
+                "the agent wasn't started, for want of its container engine: {error:#}"
+            )));
+            std::process::exit(FAILED.into());
         }
         if let Err(error) = keys::withhold(command, &self.withheld) {
             warn(&printable(&format!(

@@ -24,7 +24,7 @@ use std::process::{Command, ExitCode};
 use anyhow::{Context, anyhow, bail, ensure};
 
 use self::checkpoint::Checkpoint;
-use self::child::Child;
+use self::child::{Child, Task};
 use self::environment::Start;
 use self::modules::Modules;
 use self::reporter::Reporter;
@@ -37,12 +37,14 @@ use super::options::{as_default_workspace, home_of, is_root, named_user, sudo_us
 use super::review::recover;
 use crate::cli::survey::Survey;
 use crate::cli::transient::{Transient, connect_or_start};
+use crate::containers::Engine;
 use guard_policy::preset_for_command;
 use guard_policy::text::{printable, warn};
 use guard_policy::tools::Tool;
 use guard_protocol::calls;
 use guard_protocol::requests::{
-    Entered, Journaling, LaunchInfo, NewAgent, NewSubagent, Reviewing, Started, is_id_char,
+    Entered, Journaling, LaunchInfo, NewAgent, NewSubagent, Proposal, Reviewing, Started,
+    is_id_char,
 };
 use guard_protocol::{Client, Refused};
 use guard_review::can_hold;
@@ -170,16 +172,19 @@ fn subagent(args: &Args, id: String) -> anyhow::Result<ExitCode> {
     // The agent's own CA covers the policies of its subagent types.
     let trust = has_policy.then(|| gateway::equip_subagent(&mut client)).transpose()?;
     Start::of(&LaunchInfo { env, ..LaunchInfo::default() }, trust.unwrap_or_default())
-        .apply(&mut command);
+        .apply(&mut command, None);
     Ok(child::exec(command.env("AGENT_GUARD_SUBAGENT", path)).into())
 }
 
-/// Has the agent checked, and gives whether its policy holds commands. `controller` is one that had to be started for this.
-fn propose(agent: &NewAgent, controller: &mut Option<Transient>) -> anyhow::Result<(Client, bool)> {
+/// Has the agent checked. `controller` is one that had to be started for this.
+fn propose(
+    agent: &NewAgent,
+    controller: &mut Option<Transient>,
+) -> anyhow::Result<(Client, Proposal)> {
     let attempt = |controller: &mut Option<Transient>| {
         let (mut client, started) = connect_or_start()?;
         *controller = started.or(controller.take());
-        anyhow::Ok(client.call(calls::Run { agent: agent.clone() }).map(|execs| (client, execs)))
+        anyhow::Ok(client.call(calls::Run { agent: agent.clone() }).map(|it| (client, it)))
     };
     match attempt(controller)? {
         // The controller of another run may have been about to exit.
@@ -194,8 +199,11 @@ fn start(
     command: impl Fn() -> Command,
     user: Option<&User>,
     controller: &mut Option<Transient>,
-) -> anyhow::Result<(Child, Started, Client)> {
-    let (mut client, execs) = propose(&agent, controller)?;
+) -> anyhow::Result<(Child, Started, Client, Option<Engine>)> {
+    let (mut client, Proposal { holds_commands: execs, has_containers }) =
+        propose(&agent, controller)?;
+    let engine = has_containers.then(|| Engine::prepare(user, &agent.context)).transpose()?;
+    let command = || Task { command: command(), engine: engine.as_ref() };
     let guard_policy::Context { workspace, git_common_dir, .. } = &agent.context;
     let can_hold =
         agent.review.is_some() && workspace.iter().chain(git_common_dir).all(|it| can_hold(it));
@@ -211,7 +219,7 @@ fn start(
     let has_listener = execs && below.is_some();
     let child = below.map_or_else(|| Child::fork(command(), user), Ok)?;
     let started = client.call(calls::Guard { child: child.pid(), has_listener })?;
-    Ok((child, started, client))
+    Ok((child, started, client, engine))
 }
 
 pub fn run(args: Args) -> anyhow::Result<ExitCode> {
@@ -253,7 +261,7 @@ fn launch(args: &Args) -> anyhow::Result<ExitCode> {
     };
     let (context, workspace) = (agent.context.clone(), agent.context.workspace.clone());
     let discovery = agent.discovery();
-    let (mut child, Started { serial, info, journaling }, client) =
+    let (mut child, Started { serial, info, journaling }, client, engine) =
         start(agent, command, user.as_ref(), &mut controller)
             .inspect_err(|_| controller.take().into_iter().for_each(|it| it.release(true)))?;
     workspace.as_deref().into_iter().for_each(Survey::warn_about);
@@ -293,7 +301,7 @@ fn launch(args: &Args) -> anyhow::Result<ExitCode> {
         (client, serial),
         controller,
         reporter,
-        (checkpoint, review),
+        (checkpoint, review, engine),
     )
     .map(Into::into)
 }

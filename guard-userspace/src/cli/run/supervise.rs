@@ -15,6 +15,7 @@ use super::reporter::Reporter;
 use super::review::{RESTART, Review};
 use super::signals;
 use crate::cli::transient::{Transient, connect_or_start};
+use crate::containers::Engine;
 use guard_protocol::Client;
 use guard_protocol::requests::Reply;
 use guard_sys::process::Process;
@@ -118,7 +119,7 @@ pub fn supervise(
     (client, serial): (Client, u32),
     mut controller: Option<Transient>,
     reporter: Reporter,
-    (checkpoint, mut review): (Option<Checkpoint>, Option<Review>),
+    (checkpoint, mut review, engine): (Option<Checkpoint>, Option<Review>, Option<Engine>),
 ) -> anyhow::Result<u8> {
     let mut link = Link {
         client: Some(client),
@@ -169,6 +170,7 @@ pub fn supervise(
         }
     };
 
+    engine.as_ref().and_then(Engine::wait);
     // A controller that `run` started stays until the run is finished.
     let (mut changes, reviewed) = review.map(Review::close).unwrap_or_default();
     changes.extend(checkpoint.map(|it| it.close(&reviewed)).unwrap_or_default());

@@ -161,7 +161,7 @@ fn peak_memory(download: impl FnOnce() -> Result<f64> + Send) -> Result<(f64, f6
 
 fn measure(tree: &Tree) -> Result<()> {
     let bench = Bench(tree);
-    let server = WebServer::start(&[HOST], &[PORT], serve);
+    let server = WebServer::start("127.0.0.1", &[HOST], &[PORT], serve);
     tree.shell(&format!(
         r#"mkdir -p web/package; cd web; for n in $(seq {PACKAGES}); do echo "{{\"name\": \"p$n\", \"version\": \"1.0.0\"}}" >package/package.json
         for m in {{1..20}}; do head -c 2000 /dev/urandom | base64 >package/m$m.js; done; tar -czf p$n.tgz package; done"#

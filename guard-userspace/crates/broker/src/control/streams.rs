@@ -66,7 +66,7 @@ impl Streams {
     ) -> anyhow::Result<()> {
         let checked = launch::validate(self.broker, caller, agent.clone());
         let candidate = connection.unless_closed(checked).await?;
-        connection.done(Run::reply(candidate.holds_commands())).await?;
+        connection.done(Run::reply(candidate.proposal()?)).await?;
         let Some((Request::Guard(child), _)) =
             connection.receive(caller.uid, &self.fairness).await?
         else {

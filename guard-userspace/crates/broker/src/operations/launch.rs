@@ -8,7 +8,9 @@ use anyhow::{Context as _, bail, ensure};
 use guard_policy::Addition;
 use guard_protocol::calls::Guard;
 use guard_protocol::journal::is_run_id;
-use guard_protocol::requests::{Journaling, Launched, NewAgent, Reviewing, Started, check_id};
+use guard_protocol::requests::{
+    Journaling, Launched, NewAgent, Proposal, Reviewing, Started, check_id,
+};
 use guard_protocol::review::MAX_ADDED_PATTERNS;
 use guard_sys::cgroup::{self, Cgroup};
 use guard_sys::process::{Process, cgroup_of};
@@ -38,9 +40,19 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    pub fn holds_commands(&self) -> bool {
+    fn holds_commands(&self) -> bool {
         !self.layer.audit && self.layer.policy.asks_to_run()
             || self.record.ceiling.as_ref().is_some_and(|it| it.asks_to_run())
+    }
+
+    pub fn proposal(&self) -> anyhow::Result<Proposal> {
+        let has_containers = self.layer.policy.containers_rule().is_some();
+        let ceiling = self.record.ceiling.as_ref().filter(|it| has_containers && !it.audits());
+        ensure!(
+            ceiling.is_none_or(|it| it.admits_containers()),
+            "the administrator's ceiling allows no containers; it would have to extend the preset `containers`"
+        );
+        Ok(Proposal { holds_commands: self.holds_commands(), has_containers })
     }
 }
 

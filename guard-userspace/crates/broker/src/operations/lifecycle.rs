@@ -70,6 +70,7 @@ pub fn complete(state: &mut State, serial: u32) -> anyhow::Result<()> {
         mounts::update_view(state, serial);
         granting::sync(state, serial)?;
     }
+    state.scopes.sync_containers(serial);
     recording::start(state, serial)?;
     names::sync(state, serial)
 }

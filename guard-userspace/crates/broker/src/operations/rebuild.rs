@@ -185,6 +185,7 @@ fn commit(state: &mut State, agent: u32, plan: Plan, built: Vec<Built>) -> anyho
         (scope.record, scope.stack) = (record, stack);
         let _old = std::mem::replace(&mut scope.table, table);
         // The resolver comes first, or new host name rules would not hold for a moment.
+        state.scopes.sync_containers(serial);
         result = result.and(names::sync(state, serial)).and(recording::start(state, serial));
         state.scopes[serial].record.change(ScopeChange::Bind(binding));
     }

@@ -113,8 +113,8 @@ async fn adopt(
         broker.shares.count(uid, Share::RecordBytes, record.text()?.len()),
     ];
     let is_known = inherited.get(&record.cgroup.id).is_some_and(|it| it.0.slot == record.slot);
-    let (ports, table) = match is_known.then(|| inherited.remove(&record.cgroup.id)).flatten() {
-        Some((slot, table)) => (slot.ports, table),
+    let (flags, table) = match is_known.then(|| inherited.remove(&record.cgroup.id)).flatten() {
+        Some((slot, table)) => ((slot.ports, slot.has_containers), table),
         None => (
             Default::default(),
             broker.tables.build(uid, &stack, &view, Purpose::Replacement).await?,
@@ -127,7 +127,8 @@ async fn adopt(
     }
     let agent = record.agent().map(|_| Agent::new(view, GrantRules::default(), None));
     let serial = record.serial;
-    state.scopes.insert(record, Built { stack, table }, agent, quotas).ports = ports;
+    let scope = state.scopes.insert(record, Built { stack, table }, agent, quotas);
+    (scope.ports, scope.has_containers) = flags;
     if let Err(error) = state.gateways.restore(serial, uid) {
         tracing::error!("the gateway of scope {serial} goes without its credentials: {error:#}");
     }

@@ -52,6 +52,7 @@ pub struct Scope {
     pub stack: Arc<Stack>,
     pub table: Lease,
     pub ports: Ports,
+    pub has_containers: bool,
     /// What it takes of its user's shares.
     _quotas: [Quota; 2],
 }
@@ -298,7 +299,16 @@ impl Scopes {
         self.by_cgroup.insert(record.cgroup.path.clone(), serial);
         self.scopes.insert(
             serial,
-            Scope { record, lineage, path, stack, table, ports: Ports::default(), _quotas },
+            Scope {
+                record,
+                lineage,
+                path,
+                stack,
+                table,
+                ports: Ports::default(),
+                has_containers: false,
+                _quotas,
+            },
         );
         match agent {
             Some(agent) => drop(self.agents.insert(serial, agent)),
@@ -377,8 +387,19 @@ impl Scopes {
 
     pub fn set_ports(&mut self, serial: u32, ports: Ports) {
         if let Some(scope) = self.get_mut(serial).filter(|it| it.ports != ports) {
-            scope.record.change(ScopeChange::Ports(ports));
+            scope.record.change(ScopeChange::Ports(ports, scope.has_containers));
             scope.ports = ports;
+        }
+    }
+
+    /// Called when a scope is new or restored, or has a new stack. An attached cgroup may lie in a user
+    /// namespace whose way out is no part of the agent, so it gets none.
+    pub fn sync_containers(&mut self, serial: u32) {
+        let wanted =
+            !self.agent_of(serial).record.attached && self[serial].stack.allows_containers();
+        if let Some(scope) = self.get_mut(serial).filter(|it| it.has_containers != wanted) {
+            scope.record.change(ScopeChange::Ports(scope.ports, wanted));
+            scope.has_containers = wanted;
         }
     }
 }

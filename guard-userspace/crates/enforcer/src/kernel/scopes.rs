@@ -163,8 +163,9 @@ impl ScopeMaps {
         self.scopes.field(slot, offset_of!(Scope, binding)).store(binding.0, SeqCst);
     }
 
-    pub fn set_ports(&self, slot: u32, ports: Ports) {
-        self.scopes.field(slot, offset_of!(Scope, ports)).store(ports.to_word(), SeqCst);
+    pub fn set_ports(&self, slot: u32, ports: Ports, has_containers: bool) {
+        let word = ports.to_word() | if has_containers { Scope::CONTAINERS } else { 0 };
+        self.scopes.field(slot, offset_of!(Scope, ports)).store(word, SeqCst);
     }
 
     pub fn override_for(&self, slot: u32, time: Duration) {

@@ -28,7 +28,7 @@ pub enum Matcher {
     Host(Hosts),
     /// `self`.
     Own,
-    /// `ipc` or `keyring`, by its index in [`Facility::ALL`].
+    /// `ipc`, `keyring` or `containers`, by its index in [`Facility::ALL`].
     Facility(u8),
     /// Under `listen`.
     Ports(Ports),
@@ -42,7 +42,8 @@ pub enum Matcher {
 
 impl Matcher {
     /// The patterns of `connect` that name no peer.
-    pub const WORDS: [&str; 3] = ["self", Facility::Ipc.name(), Facility::Keyring.name()];
+    pub const WORDS: [&str; 4] =
+        ["self", Facility::Ipc.name(), Facility::Keyring.name(), Facility::Containers.name()];
 
     /// All that `text`, a pattern of `key` without its `!`, stands for.
     pub fn parse(key: Key, text: &str, variables: Variables<'_>) -> Result<Vec<Self>, Error> {
