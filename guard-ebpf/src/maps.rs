@@ -244,6 +244,18 @@ impl Word {
     }
 
     #[inline(always)]
+    pub fn set_bits(self, bits: u64) {
+        // SAFETY: as in `get`.
+        unsafe { core::arch::asm!("lock *(u64 *)({} + 0) |= {}", in(reg) self.0, in(reg) bits) }
+    }
+
+    #[inline(always)]
+    pub fn clear_bits(self, bits: u64) {
+        // SAFETY: as in `get`.
+        unsafe { core::arch::asm!("lock *(u64 *)({} + 0) &= {}", in(reg) self.0, in(reg) !bits) }
+    }
+
+    #[inline(always)]
     pub fn increment(self) {
         self.add(1);
     }

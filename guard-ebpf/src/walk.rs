@@ -11,7 +11,7 @@ use guard_common::table::{State, Table, tag};
 
 use crate::directories::{self, Cached};
 use crate::filesystem::tree_at;
-use crate::kernel::{Dentry, Inode, fence, global, opaque, peek, read, rename_sequence, repeat};
+use crate::kernel::{Dentry, Inode, global, opaque, peek, read, rename_sequence, repeat};
 use crate::maps::BoundTable;
 use crate::path_state::PathState;
 
@@ -117,9 +117,9 @@ impl Walk {
             return self.turn();
         }
         if self.climbed == 1 {
-            (self.parent, self.generation) = (inode, directories::generation(inode)?);
-            fence();
+            (self.parent, self.generation) = (inode, directories::generation(self.binding, inode)?);
         }
+        directories::mark(self.binding, inode)?;
         Some(None)
     }
 

@@ -28,8 +28,8 @@ pub struct Args {
     sections: Vec<String>,
 }
 
-const SECTIONS: [&str; 7] =
-    ["calls", "jobs", "launches", "checkpoints", "sharing", "gateway", "compiling"];
+const SECTIONS: [&str; 8] =
+    ["calls", "jobs", "launches", "checkpoints", "sharing", "gateway", "containers", "compiling"];
 
 /// Six letters that look random.
 fn word(number: u64) -> String {
@@ -108,7 +108,8 @@ pub fn run(args: &Args) -> Result<()> {
     let wanted = SECTIONS
         .into_iter()
         .filter(|it| args.sections.is_empty() || args.sections.contains(&it.to_string()));
-    let wanted = wanted.filter(|it| !args.host || *it != "gateway" || !args.sections.is_empty());
+    // These change the machine that they run on.
+    let wanted = wanted.filter(|it| !args.host || !["gateway", "containers"].contains(it));
     let (compiling, others): (Vec<_>, Vec<_>) = wanted.partition(|it| *it == "compiling");
     if !others.is_empty() {
         let bench = build::binaries("dev", Arch::Amd64, &["guard-bench"])?.join("guard-bench");
@@ -125,7 +126,12 @@ fn in_guests(args: &Args, programs: &[&Path], sections: &str) -> Result<()> {
     let measure = |kernel| {
         in_guest(
             programs,
-            &Vm { icount, timeout: Duration::from_secs(3 * 3600), ..Vm::new(kernel) },
+            &Vm {
+                icount,
+                is_slow: sections.contains("containers"),
+                timeout: Duration::from_secs(3 * 3600),
+                ..Vm::new(kernel)
+            },
             sections,
         )
     };

@@ -81,7 +81,7 @@ hook! {
     /// For an exchange it runs once for each side.
     fn inode_rename(arguments) {
         if Dentry(arguments.get(1)).load_is_directory() {
-            directories::note_rename(Inode(arguments.get(0)));
+            directories::note_rename(Inode(arguments.get(0)), Dentry(arguments.get(1)).inode());
         }
         Outcome::ALLOW
     }

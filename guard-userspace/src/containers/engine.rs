@@ -101,6 +101,11 @@ fn serve(
         .args(NETWORK.split_whitespace())
         .args(["--dns-forward", NAME_SERVER, "--log-file"])
         .arg(store.join("pasta.log"));
+    // A port that is published on 127.0.0.1 needs this. It was the rule before it was an option.
+    let knows = |it: &&str| {
+        Command::new("pasta").args([it, "--version"]).output().is_ok_and(|it| it.status.success())
+    };
+    pasta.args(Some("--host-lo-to-ns-lo").filter(knows));
     ensure!(
         pasta.arg("--pid").arg(&pid_file).arg(init.id().to_string()).status()?.success(),
         "pasta failed"

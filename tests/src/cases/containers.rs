@@ -7,6 +7,8 @@ use sha2::{Digest, Sha256};
 
 use super::gateway::{WAIT, Web, echo, step, trusting};
 use crate::cases::ask::Job;
+use crate::cases::harness::model::{MAIN_TASK, Model};
+use crate::cases::harness::real::{CLAUDE, project};
 use crate::support::web::{Reply, Seen, host, reply};
 use crate::support::*;
 
@@ -19,7 +21,7 @@ cases!(Needs::PLAIN.timeout(1500).if_set("SLOW") =>
     compose_and_real_testcontainers_work,
     no_option_of_a_container_gains_anything,
     changes_name_the_container_and_are_undone_and_nothing_is_left,
-    a_dev_container_is_guarded_from_the_host,
+    real_claude_in_a_dev_container_is_guarded_from_the_host,
 );
 
 /// 127.0.0.1 would be the engine's own.
@@ -67,30 +69,37 @@ fn registry() -> impl Fn(&Seen) -> Reply {
     }
 }
 
-/// Prints the engines' logs if the case fails.
-struct Logs;
+/// A machine with a default route, which leads nowhere. Dropping it prints the engines' errors.
+struct Machine;
 
-impl Drop for Logs {
+impl Drop for Machine {
     fn drop(&mut self) {
+        sh("ip link delete out");
         println!(
             "{}",
-            sh("tail -n 30 /home/dev/.cache/agent-guard/containers/*/*.log 2>&1 | cut -c-400")
+            sh(
+                "cat /home/dev/.cache/agent-guard/containers/*/*.log 2>&1 | grep -v level=[iw] | tail | cut -c-400"
+            )
         );
     }
 }
 
-fn setup() -> (Web, Scratch, Agent, Logs) {
+fn setup() -> (Web, Scratch, Agent, Machine) {
     // What udev would do.
     sh(&format!(
-        "modprobe -a tun fuse; chmod 666 /dev/fuse /dev/net/tun; ip address replace {ADDRESS} dev lo"
+        "modprobe -a tun fuse; chmod 666 /dev/fuse /dev/net/tun; ip address replace {ADDRESS} dev lo
+        ip link add out up type veth; ip address add 203.0.113.2/24 dev out; ip route add default via 203.0.113.1"
     ));
     let mut web = Web::at(ADDRESS, &["registry.test", "a.test", "b.test", "evil.test"], registry());
     // A container doesn't read the machine's /etc/hosts.
-    web.serve("exec dnsmasq --no-daemon --no-resolv --bind-interfaces --listen-address 127.0.0.1 2>&1", 53);
+    web.serve(
+        "exec dnsmasq --no-daemon --no-resolv --bind-interfaces --listen-address 127.0.0.1 2>&1",
+        53,
+    );
     let scratch = Scratch::new();
     let with = format!("containers,{}", scratch.write("~/more.toml", RULES));
     let agent = trusting(Agent::new(&scratch)).flags(&["--with", &with]);
-    (web, scratch, agent, Logs)
+    (web, scratch, agent, Machine)
 }
 
 /// Whether a script's step was denied.
@@ -128,7 +137,7 @@ fn a_ceiling_forbids_containers_and_a_missing_range_is_named() {
 }
 
 fn dockers_client_builds_runs_and_publishes() {
-    let (_web, scratch, agent, _logs) = setup();
+    let (_web, scratch, agent, _machine) = setup();
     scratch.write("page", "copied\n");
     scratch.write("Dockerfile", format!("FROM {IMAGE}\nCOPY page /www/\nRUN wget -qO /www/fetched http://b.test/built && chown 33 /www/page"));
     let script = "docker build -qt app . >/dev/null
@@ -136,7 +145,15 @@ fn dockers_client_builds_runs_and_publishes() {
         docker run --rm -v $PWD:/w -v kept:/v app sh -c 'echo bound >/w/out; echo volume >/v/file'
         docker run -d --name web -p 127.0.0.1:8080:80 -v kept:/v app httpd -fh /www >/dev/null
         curl -sS --retry 30 --retry-all-errors --retry-delay 1 localhost:8080/page; docker exec web cat /v/file";
-    let ran = agent.sh(script).ok();
+    let job = Job::sh(&agent, &format!("{WAIT}; trap 'at done' EXIT; touch started; {script}"));
+    wait_until("the start", || scratch.exists("started"));
+    while !scratch.exists("done.reached") {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+    }
+    let fetch = |address| shell(DEV, &format!("curl -sS -m 20 {address}:8080/page")).ran();
+    let [near, far] = ["127.0.0.1", ADDRESS].map(fetch);
+    scratch.write("done", "");
+    let (ran, ..) = (job.finish().ok(), near.says("copied"), far.fails());
     assert_eq!(ran.stdout, "33\n33\nFROM=image\nserved GET b.test /built\ncopied\nvolume\n");
     assert_eq!(scratch.read("out"), "bound\n");
     let events = Vec::from_iter(
@@ -146,7 +163,7 @@ fn dockers_client_builds_runs_and_publishes() {
 }
 
 fn compose_and_real_testcontainers_work() {
-    let (_web, scratch, agent, _logs) = setup();
+    let (_web, scratch, agent, _machine) = setup();
     let services = json!({
         "db": {
             "image": IMAGE, "user": "999", "init": false, "stop_signal": "SIGKILL",
@@ -168,12 +185,12 @@ with box.waiting_for(HttpWaitStrategy(8000, '/.env')) as box:
     print(urllib.request.urlopen(f'http://{{box.get_container_host_ip()}}:{{box.get_exposed_port(8000)}}/.env').read())"
     );
     scratch.write("test.py", test);
-    let script = "docker compose run --rm app; docker compose down; PYTHONPATH=/usr/local/testcontainers python3 -B test.py";
+    let script = "docker compose --progress quiet run --rm app; docker compose down; PYTHONPATH=/usr/local/testcontainers python3 -B test.py";
     assert_eq!(agent.sh(script).ok().stdout, "rows\nb'FROM=image\\n'\n");
 }
 
 fn no_option_of_a_container_gains_anything() {
-    let (web, scratch, agent, _logs) = setup();
+    let (web, scratch, agent, _machine) = setup();
     let key = scratch.write("~/.ssh/id_ed25519", "hunter2");
     scratch.write("~/.bashrc", "kept");
     let mut outsider = shell(DEV, "SECRET=hunter2 exec sleep 1000").spawn().unwrap();
@@ -192,7 +209,7 @@ fn no_option_of_a_container_gains_anything() {
     );
     scratch.write("inside", inside);
     let script = format!(
-        "{DENIED}; docker run --rm --name wide --privileged --network host --pid host --device /dev/fuse -v /:/host {IMAGE} sh -e /host$PWD/inside
+        "{DENIED}; docker pull -q {IMAGE} >&2; docker run --rm --name wide --privileged --network host --pid host --device /dev/fuse -v /:/host {IMAGE} sh -e /host$PWD/inside
         denied docker run --rm -v ~/.ssh:/k {IMAGE} cat /k/id_ed25519
         denied docker run --rm --device /dev/kmsg {IMAGE} head -c1 /dev/kmsg
         docker volume create --opt type=overlay --opt device=overlay --opt o=lowerdir=$HOME/.ssh:/mnt keys >/dev/null
@@ -218,7 +235,7 @@ fn no_option_of_a_container_gains_anything() {
 }
 
 fn changes_name_the_container_and_are_undone_and_nothing_is_left() {
-    let (web, scratch, agent, _logs) = setup();
+    let (web, scratch, agent, _machine) = setup();
     let agent = agent.flags(&["--checkpoint"]);
     scratch.write("notes", "mine");
     let left =
@@ -240,7 +257,10 @@ fn changes_name_the_container_and_are_undone_and_nothing_is_left() {
     let as_person = |script| shell(DEV, script).current_dir(&scratch.workspace).ran().ok();
     as_person("agent-guard changes").says(&format!("data/table [{}/writer]", agent.id));
     as_person("agent-guard undo --yes");
-    assert_eq!(as_person("cat notes; ls; stat -c %U notes").stdout, "minenotes\nrunning\ndev\n");
+    assert_eq!(
+        as_person("cat notes; ls; stat -c %U notes").stdout,
+        "minefirst\nnotes\nrunning\ndev\n"
+    );
 
     web.served();
     agent.sh(&format!("docker run --rm {IMAGE} true")).ok();
@@ -248,6 +268,39 @@ fn changes_name_the_container_and_are_undone_and_nothing_is_left() {
     as_person("agent-guard clean; rmdir ~/.cache/agent-guard/containers");
 }
 
-fn a_dev_container_is_guarded_from_the_host() {
-    todo!()
+/// The code blocks of docs/containers.md under this heading.
+fn recipe(heading: &str) -> Vec<&'static str> {
+    let section = include_str!("../../../docs/containers.md").split(heading).nth(1).unwrap();
+    let blocks = section.split("```").skip(1).step_by(2);
+    blocks.map(|it| it.split_once('\n').unwrap().1).collect()
+}
+
+fn real_claude_in_a_dev_container_is_guarded_from_the_host() {
+    let scratch = project();
+    let model =
+        Model::start(vec![("Bash", json!({"command": "echo made >new; cat .env"}))], vec![]);
+    let [policy, attach] = recipe("## Guarding a dev container")[..] else { panic!("two blocks") };
+    let server = format!("127.0.0.1:{}", model.port);
+    scratch.write("~/devcontainer.toml", policy.replace("api.anthropic.com:443", &server));
+    let mut docker = shell(ROOT, "exec dockerd --bridge none --iptables=false --log-level error")
+        .spawn()
+        .unwrap();
+    // The machine's /usr stands for an image's tools.
+    let script = format!(
+        "sudo() {{ \"$@\"; }}; until docker info >/dev/null 2>&1; do sleep 1; done
+        mkdir -p /tmp/image/{{etc,tmp,home/node}}; cd /tmp/image; cp -a /bin /lib /lib64 .; chown dev tmp home/node
+        tar -c . | docker import - tools; cd ~dev/work; HOME=~dev USER=dev
+        docker run -d --name app --network host --user 1000 -e HOME=/home/node -v /usr:/usr:ro -v $PWD:/workspaces/app -w /workspaces/app tools sleep infinity
+        {attach}
+        docker exec -e ANTHROPIC_BASE_URL=http://{server} -e ANTHROPIC_API_KEY=test -e CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC=1 \\
+            -e SHELL=/bin/bash app {CLAUDE} --print --allowedTools=Bash '{MAIN_TASK}'
+        agent-guard events --agent app"
+    );
+    let ran = command(ROOT, &["bash", "-ec", &script]).ran();
+    shell(ROOT, &format!("docker rm -f app; kill {}", docker.id())).ran();
+    docker.wait().unwrap();
+    ran.ok().says("done").says("deny read /workspaces/app/.env [app]");
+    let heard = model.heard_by_main();
+    assert!(heard.contains("Permission denied") && !heard.contains("hunter2"));
+    assert_eq!(scratch.read("new"), "made\n");
 }

@@ -38,6 +38,8 @@ pub struct Vm {
     pub kernel: Kernel,
     /// The Debian release of its root image.
     pub suite: &'static str,
+    /// Uses the image that has the packages for slow cases too, if the suite has one.
+    pub is_slow: bool,
     /// Boots systemd, which runs the script as a service, in place of a minimal init.
     pub systemd: bool,
     pub kernel_args: Vec<String>,
@@ -58,6 +60,7 @@ impl Vm {
         Self {
             kernel,
             suite: kernel.suite(),
+            is_slow: std::env::var_os("GUARD_TEST_SLOW").is_some(),
             systemd: false,
             kernel_args: Vec::new(),
             icount: false,
@@ -75,7 +78,7 @@ impl Vm {
             Arch::Arm64 => "qemu-system-arm",
         };
         host::install(&[qemu, "e2fsprogs"])?;
-        Ok((image::root_disk(self.suite, self.kernel.arch)?, self.kernel.fetch()?))
+        Ok((image::root_disk(self.suite, self.kernel.arch, self.is_slow)?, self.kernel.fetch()?))
     }
 
     /// Runs a bash script as root, passes each line that it prints on, and returns its status.

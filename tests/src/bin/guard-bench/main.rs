@@ -1,6 +1,7 @@
 //! Measures agent-guard beside the kernel's own sandboxes. `cargo xtask bench` runs it as root.
 
 mod checkpoints;
+mod containers;
 mod contenders;
 mod controller;
 mod discovery;
@@ -34,6 +35,7 @@ enum Section {
     Checkpoints,
     Sharing,
     Gateway,
+    Containers,
 }
 
 #[derive(Parser)]
@@ -142,6 +144,9 @@ fn compare(user: &str, sections: &[Section]) -> Result<()> {
     }
     if wants(Section::Gateway) {
         gateway::report(&tree)?;
+    }
+    if wants(Section::Containers) {
+        containers::report(&tree)?;
     }
     Ok(())
 }

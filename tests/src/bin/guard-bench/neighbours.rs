@@ -26,7 +26,7 @@ impl Neighbours {
     /// Does as it is asked, until the other end is closed. This process is unguarded.
     pub fn serve(mut self, mut line: UnixStream) -> Result<()> {
         let mut names = ["one", "two"].map(|name| format!("{WORKSPACE}/many/{name}"));
-        fs::write(&names[0], "")?;
+        fs::create_dir_all(&names[0])?;
         let mut wish = [0];
         while line.read(&mut wish)? == 1 {
             if wish == [RENAME] {
@@ -39,6 +39,7 @@ impl Neighbours {
             }
             line.write_all(&wish)?;
         }
+        fs::remove_dir(&names[0])?;
         self.0.into_iter().try_for_each(|mut agent| Ok(agent.wait().map(drop)?))
     }
 }

@@ -75,7 +75,7 @@ fn file_calls() -> Result<()> {
     let many = (0..MANY).map(|number| c_path(one_of_many(number))).collect::<Result<Vec<_>>>()?;
     time("the same, 8 deep, 1,000 files", 5, MANY, |number| open(&many[number % MANY]))?;
     time_among(
-        "the same, while another process renames",
+        "the same, while another process renames a directory",
         neighbours::RENAME,
         &c_path(file_at(8))?,
     )?;

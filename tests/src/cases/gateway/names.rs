@@ -7,6 +7,7 @@ use super::*;
 
 cases!(
     an_allowed_host_opens_no_other_site_on_its_address,
+    a_private_host_closes_no_other_site_on_its_address,
     other_protocols_pass_whichever_side_speaks_first,
     a_dead_gateway_closes_the_network_and_is_restarted,
 );
@@ -48,6 +49,18 @@ fn an_allowed_host_opens_no_other_site_on_its_address() {
     probe.fails(&Call::SendTo(quic.address.clone()), &[Errno::CONNREFUSED]);
     other.is_reached(&mut probe, Call::SendTo(other.address.clone()));
     quic.is_reached(&mut Probe::unguarded(DEV), Call::SendTo(quic.address.clone()));
+}
+
+fn a_private_host_closes_no_other_site_on_its_address() {
+    let rules = "allow.connect = ['{a,b}.test:{443,7443}']\nprivate.connect = ['a.test:*']";
+    let (web, _scratch, agent) = setup(rules);
+    let script = format!(
+        "{CURL} https://b.test/child; if {CURL} https://a.test/child; then exit 1; fi
+        bash -c 'exec 3<>/dev/tcp/b.test/7443; echo nameless >&3; cat <&3' || true"
+    );
+    agent.sh(&script).ok().says("deny connect a.test:443").says("a private host has this address");
+    agent.command(&["curl", "-fsS", "https://a.test/own"]).ran().ok();
+    assert_eq!(web.served(), ["GET b.test /child", "GET a.test /own"]);
 }
 
 fn other_protocols_pass_whichever_side_speaks_first() {

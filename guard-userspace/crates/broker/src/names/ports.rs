@@ -75,8 +75,8 @@ impl PortMarks {
         }
     }
 
-    pub fn merge(&mut self, other: &Self) {
-        other.0.iter().for_each(|(ports, marks)| self.add(ports.clone(), *marks));
+    pub fn ranges(&self) -> impl Iterator<Item = &Ports> {
+        self.0.iter().map(|(ports, _)| ports)
     }
 
     pub fn map(self, change: impl Fn(Marks) -> Marks) -> Self {
@@ -107,7 +107,7 @@ impl PortMarks {
 
     /// Entries that give the kernel these marks, each before any that contains it.
     pub fn blocks(&self) -> Vec<Block> {
-        let pieces = pieces(self.0.iter().map(|(ports, _)| ports));
+        let pieces = pieces(self.ranges());
         let spans: Vec<_> = pieces.into_iter().map(|p| (self.at(*p.start()), p)).collect();
         let mut blocks = Vec::new();
         cover(&spans, 0, AdmissionKey::BITS.len() - 1, Marks::default(), &mut blocks);

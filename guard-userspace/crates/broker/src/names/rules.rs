@@ -90,12 +90,12 @@ impl Layer<'_> {
     fn decide(&self, name: &str, port: u16) -> Decision {
         self.policy.decide(Op::Connect, &Target::Host { name: name.into(), port })
     }
+}
 
-    fn keeps_from_children(&self, name: &str, port: u16) -> bool {
-        let host = Target::Host { name: name.into(), port };
-        let rule = self.policy.decide_as(Process::Child, None, Op::Connect, &host).rule;
-        rule.is_some_and(|rule| rule.tier == "private")
-    }
+pub(super) fn keeps_from_children(policy: &Resolved, name: &str, port: u16) -> bool {
+    let host = Target::Host { name: name.into(), port };
+    let rule = policy.decide_as(Process::Child, None, Op::Connect, &host).rule;
+    rule.is_some_and(|rule| rule.tier == "private")
 }
 
 /// The rules like `*:443`. They cover addresses too, so the kernel applies them by itself.
@@ -182,7 +182,7 @@ impl Rules {
                         (Tier::Ask | Tier::Allow, _) => marks.allow = bit,
                     }
                 }
-                if layer.keeps_from_children(name, port) {
+                if keeps_from_children(layer.policy, name, port) {
                     marks.deny |=
                         if layer.bit <= AGENT_LAYER { Admission::private(bit) } else { bit };
                 }

@@ -8,7 +8,7 @@ use guard_policy::{Process, Resolved, Site, Target};
 use guard_protocol::gateway::{Proxies, Route, WEB_PORTS, is_placeholder};
 
 use super::ports::{ALL_PORTS, Marks, PortMarks};
-use super::rules::{Blame, Objection, Rules};
+use super::rules::{Blame, Objection, Rules, keeps_from_children};
 
 /// What goes through the gateway even where its address is allowed.
 #[derive(Debug, Default)]
@@ -59,6 +59,12 @@ impl Visit {
     pub fn is_inspected(&self, name: &str) -> bool {
         let mut ports = self.rules.routing.inspected.iter().filter_map(|site| site.ports_of(name));
         ports.any(|ports| ports.contains(&self.peer.port()))
+    }
+
+    /// Whether a private rule keeps this process from the name.
+    pub fn is_kept(&self, name: &str) -> bool {
+        let is_kept = |(_, policy)| keeps_from_children(policy, name, self.peer.port());
+        self.process == Process::Child && self.rules.stack.policies().any(is_kept)
     }
 
     /// Whether a layer has let the connection through for another cause than a name: its address, `self` or an approval.

@@ -11,7 +11,7 @@ use guard_policy::{Process, Site, fixed_addresses};
 use super::Admissions;
 use crate::names::claims::{Claim, ClaimLog};
 use crate::names::hosts::Hosts;
-use crate::names::ports::{Marks, PortMarks};
+use crate::names::ports::{Marks, PortMarks, pieces};
 use crate::names::rules::{Blame, Rules};
 use crate::names::{BootTime, ScopeId, Visit};
 use guard_protocol::dns_limits::LISTED_PER_SCOPE;
@@ -192,8 +192,7 @@ impl Entries {
         all.sort_by_key(|&it| (it != peer.ip(), it.is_ipv4() == peer.is_ipv4(), it));
         all.dedup();
         let is_open = |&address: &IpAddr| {
-            let marks = self.claimed(address).map(|entry| entry.marks.at(peer.port()));
-            let marks = marks.fold(Marks::default(), |sum, it| sum | it);
+            let marks = self.marks(address).at(peer.port());
             address == peer.ip()
                 || self.rules.admits((address, peer.port()).into(), marks, *process)
         };
@@ -210,11 +209,29 @@ impl Entries {
         self.listed.iter().chain(&self.answered).filter(move |entry| entry.claim.address == address)
     }
 
-    /// The entries for an address, smallest block first. The rules of all its names add up.
+    /// The rules of all an address's names add up. But where children may reach one of its names and
+    /// not another, the gateway tells the two apart.
+    fn marks(&self, address: IpAddr) -> PortMarks {
+        let (mut all, claimed) = (PortMarks::default(), Vec::from_iter(self.claimed(address)));
+        for ports in pieces(claimed.iter().flat_map(|entry| entry.marks.ranges())) {
+            let each = || claimed.iter().map(|it| (it.claim.alias, it.marks.at(*ports.start())));
+            let open = each().filter(|(_, it)| it.deny == 0).fold(0, |sum, (_, it)| sum | it.allow);
+            let sum = each().fold(Marks::default(), |sum, (is_alias, mut it)| {
+                if !is_alias && it.deny & Admission::private(open) != 0 {
+                    it.deny &= !Admission::private(open);
+                    it.approved |= Admission::GATEWAY;
+                }
+                sum | it
+            });
+            all.add(ports, sum);
+        }
+        all
+    }
+
+    /// The entries for an address, smallest block first.
     fn wanted(&self, address: IpAddr) -> Vec<(AdmissionKey, Admission)> {
-        let (mut marks, mut expires, mut approved_until) = (PortMarks::default(), 0, BootTime::MAX);
+        let (mut expires, mut approved_until) = (0, BootTime::MAX);
         for entry in self.claimed(address).filter(|entry| !entry.marks.is_empty()) {
-            marks.merge(&entry.marks);
             expires = expires.max(entry.claim.expires);
             for approval in self.rules.approvals.iter().filter(|a| a.name == entry.claim.name) {
                 approved_until = approved_until.min(approval.expires);
@@ -222,7 +239,7 @@ impl Entries {
         }
         // An approval must end on time even if no controller is running then.
         let expires = expires.min(approved_until);
-        let entries = marks.blocks().into_iter().map(|block| {
+        let entries = self.marks(address).blocks().into_iter().map(|block| {
             let Marks { allow, ask, deny, approved } = block.marks;
             let key = AdmissionKey::new(self.id.serial, words_of(address), block.port, block.bits);
             (key, Admission { expires, allow, ask, deny, approved })

@@ -79,6 +79,9 @@ impl Case<'_> {
             _ if names.iter().any(|it| self.visit.is_inspected(it)) => {
                 Err("this host's requests are judged, so it takes only HTTP, and TLS with its name")
             }
+            _ if names.iter().any(|it| self.visit.is_kept(it)) => {
+                Err("a private host has this address, so the client must give a name")
+            }
             _ if is_proxy() => Ok(Mode::Pass),
             Greeting::ToProxy => Err(
                 "a proxy would void the rules about hosts: name it in https_proxy at the launch, and in no tool's settings",
