@@ -289,7 +289,7 @@ fn settings_that_an_agent_can_write_name_no_server() {
     let (_, said) = home.sh("guard check ../open.toml");
     assert!(said.contains("settings.json, which names it"), "{said}");
     let has_key = |policy| {
-        let (_, shown) = home.sh(&format!("guard policies show --resolved {policy}"));
+        let (_, shown) = home.sh(&format!("guard check --resolved {policy}"));
         shown.lines().any(|it| it.starts_with("hosts") && it.contains("llm.test"))
     };
     assert!(has_key("claude") && !has_key("../open.toml"));

@@ -74,7 +74,9 @@ pub fn add_to(payload: &mut Payload, cases: &[String]) -> Result<()> {
 pub fn add_wheels(payload: &mut Payload, packages: &[&str], directory: &str) -> Result<()> {
     let installed = cache::entry(directory, packages, |dir| {
         let mut pip = Command::new("pip");
-        pip.args(["install", "--only-binary=:all:", "--python-version=3.13", "--target"]);
+        pip.args(["install", "--only-binary=:all:", "--python-version=3.13"]);
+        // It would compare that with this machine's Python.
+        pip.args(["--ignore-requires-python", "--target"]);
         host::run_quietly(pip.arg(dir.join("env")).args(packages))
     })?;
     payload.copy(&installed.join("env"), directory)

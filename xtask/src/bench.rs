@@ -89,7 +89,7 @@ fn in_guest(programs: &[&Path], vm: &Vm, sections: &str) -> Result<String> {
         payload.copy(program, &format!("bin/{}", name.display()))?;
     }
     if sections.contains("gateway") {
-        agents::add_wheels(&mut payload, &["mitmproxy"], "mitmproxy")?;
+        agents::add_wheels(&mut payload, &["mitmproxy==12.3.2"], "mitmproxy")?;
     }
     let unit = if vm.icount { "instructions" } else { "nanoseconds of wall time under KVM" };
     let mut tables = format!("\nLinux {}, in {unit}\n", vm.kernel);

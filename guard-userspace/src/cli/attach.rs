@@ -148,15 +148,16 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
         agent.review = begin_review(&agent, &user).context("noting the files under review")?;
     }
     let (context, discovery) = (agent.context.clone(), agent.discovery());
-    let (serial, notices) = client.call(calls::Attach { agent, cgroup: target.cgroup })?;
-    notices.iter().for_each(|notice| warn(notice));
     let outfitter = Outfitter {
         user: Some(&user),
         context: &context,
         discovery: &discovery,
         starts: args.environment_file.is_some(),
     };
-    let variables = outfitter.equip(serial).context("preparing the gateway")?;
+    // The agent may be running as this user, and this process is about to hold secrets.
+    rustix::process::set_dumpable_behavior(rustix::process::DumpableBehavior::NotDumpable)?;
+    let attach = |peers| client.call(calls::Attach { agent, cgroup: target.cgroup, peers });
+    let (variables, delivery) = outfitter.gather(attach)?;
     match args.environment_file {
         Some(file) => {
             write_environment(&file, &variables).with_context(|| file.display().to_string())?
@@ -166,5 +167,6 @@ pub fn run(args: Args) -> anyhow::Result<ExitCode> {
             "the policy has the gateway decrypt, so the agent's tools must trust its CA: pass --environment-file, and start them with that",
         ),
     }
+    client.call(calls::Cover { delivery })?.iter().for_each(|notice| warn(notice));
     Ok(ExitCode::SUCCESS)
 }

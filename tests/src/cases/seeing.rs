@@ -6,6 +6,7 @@ use crate::support::*;
 cases!(
     a_full_screen_program_hides_no_request,
     the_closing_summary_names_the_preset_and_what_was_allowed,
+    settings_are_offered_with_a_warning_of_their_token,
     a_variable_names_the_models_server,
     an_audit_refuses_no_workspace_and_needs_none,
     explain_agrees_with_the_ceiling_about_a_harness,
@@ -53,6 +54,17 @@ fn the_closing_summary_names_the_preset_and_what_was_allowed() {
     assert!(screen.contains("/home/dev/notes has been allowed since"));
     let offers = Vec::from_iter(screen.lines().filter(|it| it.contains("to allow it:")));
     assert!(matches!(offers[..], [offer] if offer.ends_with("/plans")), "{offers:?}");
+}
+
+fn settings_are_offered_with_a_warning_of_their_token() {
+    Daemon::shared();
+    let scratch = Scratch::new();
+    scratch.write("~/.npmrc", "fund=false\n//registry.npmjs.org/:_authToken=npm_hunter2\n");
+    scratch.write("~/.config/new/settings", "token = hunter2");
+    Agent::new(&scratch)
+        .sh("cat ~/.npmrc ~/.config/new/settings")
+        .says("it holds a token, so tools get a copy without that; to allow it")
+        .says("with any token there: agent-guard allow --everywhere");
 }
 
 fn a_variable_names_the_models_server() {

@@ -46,6 +46,7 @@ mod substitute;
 mod validate;
 
 // Loading and matching.
+mod credential_text;
 mod decide;
 mod expand;
 mod load;

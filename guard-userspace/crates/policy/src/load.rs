@@ -73,7 +73,7 @@ pub(crate) fn parse_unit(source: Source, quota: &mut Quota) -> Result<Unit, Erro
     expansion.lists()?;
     expansion.excepts()?;
     EnvRules::default().add(&unit)?;
-    crate::credentials::add(&mut Vec::new(), &unit, substitution)?;
+    crate::credential_text::add(&mut Vec::new(), &unit, substitution)?;
     check_workspaces(&unit)?;
     Ok(unit)
 }

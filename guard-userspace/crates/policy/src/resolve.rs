@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use crate::context::Context;
-use crate::credentials;
+use crate::credential_text;
 use crate::digest::{Json, Memo};
 use crate::env::EnvRules;
 use crate::error::Error;
@@ -65,7 +65,7 @@ impl Parsed {
             recorded.extend(lists.extract_if(.., |list| list.role == Role::Record));
             by_unit.push(lists);
             env.add(unit)?;
-            credentials::add(&mut credentials, unit, substitution)?;
+            credential_text::add(&mut credentials, unit, substitution)?;
         }
         if self.is_ceiling {
             env.leave_secrets_to_agents();

@@ -26,8 +26,10 @@ calls! {
     Guard { child: u32, has_listener: bool } -> Started;
     /// Gives the serial again, and then the run's events. Any line ends them with a `Reply::End`.
     Resume { serial: u32 } -> u32;
-    /// Gives the serial, and any warnings.
-    Attach { agent: NewAgent, cgroup: PathBuf } -> (u32, Vec<String>);
+    /// Checks an agent that is to be attached. A [`Cover`] must follow. `peers` are as for [`GetNeeds`].
+    Attach { agent: NewAgent, cgroup: PathBuf, peers: Vec<String> } -> Needs;
+    /// Guards that cgroup, and so perhaps the caller, which has done all else by now. Gives any warnings.
+    Cover { delivery: Option<Delivery> } -> Vec<String>;
     /// For an agent that the caller started. Each of `peers` is `HOST:PORT`.
     GetNeeds { serial: u32, peers: Vec<String> } -> Needs;
     Equip { serial: u32, delivery: Delivery } -> ();

@@ -80,7 +80,8 @@ fn confirm(repository: &str) -> anyhow::Result<()> {
 }
 
 fn find(user: Option<&User>, context: &Context, may_ask: bool) -> anyhow::Result<Option<String>> {
-    let apart = |work: Box<dyn FnOnce(&Context) -> anyhow::Result<String> + Send>| {
+    type Work = Box<dyn FnOnce(&Context) -> anyhow::Result<String> + Send>;
+    let apart = |work: Work| {
         let context = context.clone();
         as_agent_apart(user, move || work(&context))
     };

@@ -98,11 +98,20 @@ pub struct Outfitter<'a> {
 impl Outfitter<'_> {
     /// For the agent `serial`, whose command hasn't started.
     pub fn equip(&self, serial: u32) -> anyhow::Result<Variables> {
+        let (variables, delivery) = self.gather(|peers| ask(calls::GetNeeds { serial, peers }))?;
+        delivery.map(|delivery| ask(calls::Equip { serial, delivery })).transpose()?;
+        Ok(variables)
+    }
+
+    /// What the agent and its gateway are to get. `needs` is given the peers whose verdicts matter.
+    pub fn gather(
+        &self,
+        needs: impl FnOnce(Vec<String>) -> anyhow::Result<Needs>,
+    ) -> anyhow::Result<(Variables, Option<Delivery>)> {
         let mut logins = if self.starts { logins::find(self)? } else { Vec::new() };
         let peers = self.discovery.proxies.iter().map(|it| it.1.clone());
         let peers = peers.chain(logins.iter().map(|it| it.0.clone())).collect();
-        let (mut needs, mut variables) =
-            (ask(calls::GetNeeds { serial, peers })?, Variables::new());
+        let (mut needs, mut variables) = (needs(peers)?, Variables::new());
         // A policy that allows the proxy itself has the agent go round the gateway. One that allows any host loses nothing by it.
         let is_direct = self.discovery.proxies.iter().any(|it| needs.reached.contains(&it.1))
             && !(needs.has_gateway && needs.is_open);
@@ -128,14 +137,11 @@ impl Outfitter<'_> {
             .flat_map(|it| it.sites);
         let with_logins = equipment.logins.iter().map(|it| it.site.clone());
         let sites = needs.sites.into_iter().chain(with_secrets).chain(with_logins).collect();
-        let delivery = delivery(serial, sites, equipment)?;
+        let delivery = delivery(needs.serial, sites, equipment)?;
         if delivery.equipment.authority.is_some() {
-            variables.extend(trusting(serial));
+            variables.extend(trusting(needs.serial));
         }
-        if delivery.equipment != Equipment::default() {
-            ask(calls::Equip { serial, delivery })?;
-        }
-        Ok(variables)
+        Ok((variables, Some(delivery).filter(|it| it.equipment != Equipment::default())))
     }
 }
 

@@ -162,8 +162,9 @@ fn an_attached_agent_has_rules_and_credentials() {
         scratch.workspace,
         agent.policy.as_ref().unwrap()
     );
+    // From inside, as a unit does it.
     sh(&format!(
-        "mkdir {cgroup}; SSL_CERT_FILE={AUTHORITY} agent-guard attach --cgroup {cgroup} {attach} --environment-file {variables}"
+        "mkdir {cgroup}; echo $$ >{cgroup}/cgroup.procs; SSL_CERT_FILE={AUTHORITY} exec agent-guard attach --cgroup {cgroup} {attach} --environment-file {variables}"
     ));
     let work = format!(
         "set -a; . {variables}; env; cat /home/dev/key; {CURL} -H \"x-api-key: $KEY\" https://a.test/{{open,closed}}"

@@ -12,8 +12,8 @@ macro_rules! checks {
     ($($name:ident,)*) => { [$((stringify!($name), $name)),*] };
 }
 
-/// They run in this order. The last two restart the daemon and the guest.
-pub const CHECKS: [Check; 9] = checks![
+/// They run in this order. The last three restart the daemon and the guest.
+pub const CHECKS: [Check; 11] = checks![
     it_shows_who_was_blocked_and_allows_with_one_click,
     it_names_those_that_are_held_and_says_what_became_of_them,
     approvals_can_be_told_apart_and_a_changed_script_is_not_stored,
@@ -21,6 +21,8 @@ pub const CHECKS: [Check; 9] = checks![
     it_never_looks_live_when_it_is_not,
     denials_are_grouped_and_readable_at_any_width,
     a_runs_changes_are_shown_with_those_that_run_later,
+    what_root_chose_only_root_allows_and_new_denials_go_on_top,
+    changes_are_shown_however_a_run_ends,
     denials_outlive_a_restart_and_of_two_answers_one_wins,
     a_held_change_shows_its_diff_and_stays_held_over_a_reboot,
 ];
@@ -231,6 +233,59 @@ fn a_runs_changes_are_shown_with_those_that_run_later(scene: &mut Scene) -> Resu
     scene.guest.check("as_dev env -C /home/dev/app agent-guard undo --yes")?;
     scene.browser.see("#runs", "undo was run")?;
     scene.until("! test -e .envrc")
+}
+
+fn what_root_chose_only_root_allows_and_new_denials_go_on_top(scene: &mut Scene) -> Result<()> {
+    let is_first =
+        |text| format!("document.querySelector('#denials li')?.innerText.includes('{text}')");
+    scene.agent("early", &format!("cat ~/photos/7.jpg; {WAIT_FOR_GO}; cat ~/photos/7.jpg"))?;
+    scene.browser.wait(&is_first("photos/7.jpg"))?;
+    let run = "agent-guard run --user dev --agent roots --policy workspace -- cat ../photos/8.jpg";
+    scene.guest.shell(&format!("cd /home/dev/app; ! {run}"))?;
+    scene.browser.wait(&is_first("photos/8.jpg"))?;
+    scene.browser.require("document.querySelector('#denials li button').hidden")?;
+    scene.until("touch go")?;
+    scene.browser.wait(&is_first("photos/7.jpg"))?;
+
+    scene.browser.set_screen(390, 844, "dark")?;
+    scene.sign_in("env")?;
+    scene.browser.click("photos/8.jpg", "Allow")?;
+    scene.browser.see("#denials", "Allowed now")?;
+    scene.guest.shell(&format!("cd /home/dev/app; {run}"))?;
+    scene.browser.eval("scrollTo(0, 0); document.querySelector('#to-approved').click()")?;
+    scene
+        .browser
+        .wait("document.querySelector('#approved li').getBoundingClientRect().top < innerHeight")
+}
+
+fn changes_are_shown_however_a_run_ends(scene: &mut Scene) -> Result<()> {
+    let later = |name| format!(": >done; {WAIT_FOR_GO}; rm go done; : >made-{name}");
+    let five = r#"for n in {1..5}; do sub s$n sh -c "echo $n >>made-by-five"; done"#;
+    scene.agent("outlived", &format!("{five}; ({}) &", later("late")))?;
+    // The process that keeps the checkpoint has another name.
+    scene.until("test -e done && ! pgrep -u dev -x agent-guard && touch go")?;
+    scene.browser.see("#runs", "outlived 2 changes")?;
+
+    scene.agent("killed", &format!("setsid -w bash -c \"{}\"", later("unwatched")))?;
+    scene.until("test -e done && pkill -KILL -o -u dev -x agent-guard && touch go")?;
+    scene.browser.see("#runs", "killed 1 change")?;
+
+    scene.agent("unheard", &later("unheard"))?;
+    scene.until("test -e done && systemctl stop agent-guard && touch go")?;
+    scene.until(
+        "test -e made-unheard && ! pgrep -u dev -x agent-guard && systemctl start agent-guard",
+    )?;
+    scene.guest.check(
+        "as_dev env -C /home/dev/app bash -c 'for n in {1..10}; do agent-guard run -- true; done'",
+    )?;
+    scene.sign_in("env")?;
+    scene.browser.see("#runs", "unheard 1 change")?;
+    scene
+        .browser
+        .eval("document.querySelectorAll('#runs details').forEach(it => it.open = true)")?;
+    ["made-late", "made-unwatched", "made-unheard", "outlived/s3, and 2 more", "As dev, to see"]
+        .into_iter()
+        .try_for_each(|text| scene.browser.see("#runs", text))
 }
 
 fn denials_outlive_a_restart_and_of_two_answers_one_wins(scene: &mut Scene) -> Result<()> {

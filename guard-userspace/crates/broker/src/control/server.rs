@@ -150,7 +150,7 @@ impl Server {
             Request::Run(Run { agent }) => {
                 return streams.run(connection, caller, agent, quota).await;
             }
-            Request::Guard(_) => bail!("the request is out of place"),
+            Request::Guard(_) | Request::Cover(_) => bail!("the request is out of place"),
             Request::Resume(Resume { serial }) => {
                 return streams.follow_run(connection, caller, serial).await;
             }
@@ -194,9 +194,7 @@ impl Server {
                 long(Box::new(move || NoteReview::reply(trail::note_review(broker, person, call)?)))
                     .await
             }
-            Request::Attach(Attach { agent, cgroup }) => {
-                Attach::reply(launch::attach(broker, caller, agent, cgroup).await?)
-            }
+            Request::Attach(call) => streams.attach(connection, caller, call).await,
             Request::GetNeeds(GetNeeds { serial, peers }) => {
                 let state = &broker.lock();
                 GetNeeds::reply(equipment::needs(

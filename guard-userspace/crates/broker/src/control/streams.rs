@@ -4,11 +4,13 @@ use std::io::Read;
 use std::time::Duration;
 
 use anyhow::{Context, bail};
-use guard_protocol::Call;
-use guard_protocol::calls::{Events, Guard, Journal, Monitor, Request, Resume, Run, Steps};
+use guard_protocol::calls::{
+    Attach, Cover, Events, Guard, Journal, Monitor, Request, Resume, Run, Steps,
+};
 use guard_protocol::events::Event;
 use guard_protocol::requests::{Filter, NewAgent, Reply};
 use guard_protocol::review::{Message, News};
+use guard_protocol::{Call, Encoded};
 use serde::de::IgnoredAny;
 use tokio::io::Interest;
 use tokio::sync::mpsc;
@@ -16,6 +18,7 @@ use tokio::time::timeout;
 
 use super::connection::{Connection, Fairness};
 use crate::events::{Snapshot, Subscription};
+use crate::operations::gateway::equipment;
 use crate::operations::{checkpoints, denials, launch, recording, reviews, trail};
 use crate::readiness::Readiness;
 use crate::scopes::Caller;
@@ -81,6 +84,26 @@ impl Streams {
         let serial = started.serial;
         connection.done(Guard::reply(started)).await?;
         self.follow_run(connection, caller, serial).await
+    }
+
+    /// Gives the last reply.
+    pub async fn attach(
+        &self,
+        connection: &mut Connection,
+        caller: &Caller,
+        Attach { agent, cgroup, peers }: Attach,
+    ) -> anyhow::Result<Encoded> {
+        let (serial, stack) =
+            launch::foresee(self.broker, caller, agent.clone(), cgroup.clone()).await?;
+        connection.done(Attach::reply(equipment::needs_of(serial, &stack, None, peers)?)).await?;
+        let Some((Request::Cover(Cover { delivery }), _quota)) =
+            connection.receive(caller.uid, &self.fairness).await?
+        else {
+            bail!("the request is out of place")
+        };
+        let notices = launch::attach(self.broker, caller, (serial, agent), cgroup).await?;
+        delivery.map(|it| equipment::equip(&mut self.broker.lock(), serial, it)).transpose()?;
+        Cover::reply(notices)
     }
 
     pub async fn follow_run(

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context as _, bail, ensure};
-use guard_policy::Addition;
+use guard_policy::{Addition, Stack};
 use guard_protocol::calls::Guard;
 use guard_protocol::journal::is_run_id;
 use guard_protocol::requests::{
@@ -210,13 +210,33 @@ fn guard_child(
     Ok(serial)
 }
 
-/// Guards an existing cgroup. Returns the serial, and any warnings.
-pub async fn attach(
+/// The serial and the stack that an agent will have once it is attached.
+pub async fn foresee(
     broker: &'static Broker,
     caller: &Caller,
     new: NewAgent,
     path: PathBuf,
-) -> anyhow::Result<(u32, Vec<String>)> {
+) -> anyhow::Result<(u32, Arc<Stack>)> {
+    let cgroup = attachable(broker, caller, path).await?;
+    let Candidate { id, record, layer, roots, .. } = validate(broker, caller, new).await?;
+    let earlier = earlier_attachment(&broker.lock().scopes, &cgroup, &id, &record.user)?;
+    let rules =
+        GrantRules::default().updated(&broker.approvals.active(&record.owner(&id)), &record);
+    let stack = stack::stack(
+        &Role::Agent(record.into()),
+        Some(&layer),
+        Below::Machine(&roots.floor, &rules),
+    )?;
+    Ok((earlier.map_or_else(lifecycle::next_serial, Ok)?, stack))
+}
+
+/// Guards a cgroup that exists, or replaces its policy. `serial` is from [`foresee`]. Returns any warnings.
+pub async fn attach(
+    broker: &'static Broker,
+    caller: &Caller,
+    (serial, new): (u32, NewAgent),
+    path: PathBuf,
+) -> anyhow::Result<Vec<String>> {
     let cgroup = attachable(broker, caller, path).await?;
     // Root vouches for a container's mounts by attaching it; a user's word isn't enough.
     let is_trusted =
@@ -233,8 +253,9 @@ pub async fn attach(
         let user = candidate.record.user.clone();
         let earlier = earlier_attachment(&broker.lock().scopes, &cgroup, &new.id, &user)?;
         if let Some(agent) = earlier {
+            ensure!(agent == serial, "another `attach` came in between");
             rebuild::replace(broker, agent, candidate.record, candidate.layer).await?;
-            return Ok((agent, notices));
+            return Ok(notices);
         }
         let scope = prepare(broker, candidate, first.as_ref()).await?;
         let state = &mut broker.lock();
@@ -242,9 +263,9 @@ pub async fn attach(
             && earlier_attachment(&state.scopes, &cgroup, &new.id, &user)?.is_none()
         {
             state.mounts.follow_if_alive(first.as_ref())?;
-            let serial = lifecycle::attach(state, cgroup.clone(), scope)?;
+            lifecycle::attach(state, serial, cgroup.clone(), scope)?;
             mark_own(&cgroup, &state.scopes[serial].stack);
-            return Ok((serial, notices));
+            return Ok(notices);
         }
     }
 }

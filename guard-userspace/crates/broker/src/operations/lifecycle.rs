@@ -34,10 +34,19 @@ pub fn create(state: &mut State, stem: &Path, scope: NewScope) -> anyhow::Result
     added.inspect_err(|_| drop(enforcer::cgroup(cgroup, CgroupAction::Remove)))
 }
 
-/// Guards a cgroup that exists. Returns the serial.
-pub fn attach(state: &mut State, cgroup: Cgroup, scope: NewScope) -> anyhow::Result<u32> {
-    let (slot, serial, _) = enforcer::reserve(0, None)?;
-    add(state, (slot, serial), cgroup, scope, false)
+/// One that no scope has had.
+pub fn next_serial() -> anyhow::Result<u32> {
+    Ok(enforcer::reserve(0, None)?.1)
+}
+
+/// Guards a cgroup that exists. `serial` is from [`next_serial`].
+pub fn attach(
+    state: &mut State,
+    serial: u32,
+    cgroup: Cgroup,
+    scope: NewScope,
+) -> anyhow::Result<()> {
+    add(state, (enforcer::reserve(0, None)?.0, serial), cgroup, scope, false).map(drop)
 }
 
 /// After an error, nothing is left of it but its cgroup.

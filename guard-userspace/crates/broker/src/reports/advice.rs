@@ -78,8 +78,15 @@ impl Refusal<'_> {
                 let is_plain =
                     |it: &&str| it.chars().all(|c| c.is_alphanumeric() || "/._-".contains(c));
                 if let Some(path) = settings.as_ref().and_then(|it| it.to_str()).filter(is_plain) {
-                    event.advice =
-                        Some(format!("to allow it: agent-guard allow --everywhere read {path}"));
+                    event.advice = Some(format!(
+                        "to allow it, with any token there: agent-guard allow --everywhere read {path}"
+                    ));
+                }
+                let copied = self.scopes.discovery_of(self.serial).is_some_and(|found| {
+                    found.replacements.iter().any(|it| !it.is_cache && it.original == event.target)
+                });
+                if let Some(advice) = event.advice.as_mut().filter(|_| copied && key == Key::Read) {
+                    advice.insert_str(0, "it holds a token, so tools get a copy without that; ");
                 }
             }
             Ok(None) => {}

@@ -9,9 +9,9 @@ use super::{Case, equipment, names};
 impl Case<'_> {
     pub(super) fn open(&mut self, greeting: Greeting) -> Result<Passage, String> {
         match greeting {
-            Greeting::Host(name) => self.to_name(&name, false),
-            Greeting::ServerName(name) => self.to_name(&name, true),
-            other => self.to_address(&other),
+            Greeting::Host(name) => self.by_name(&name, false),
+            Greeting::ServerName(name) => self.by_name(&name, true),
+            other => self.by_address(&other),
         }
     }
 
@@ -20,7 +20,7 @@ impl Case<'_> {
         names.map(|it| it.addresses(self.client.scope, name, &self.visit)).unwrap_or_default()
     }
 
-    fn to_name(&mut self, name: &str, is_secure: bool) -> Result<Passage, String> {
+    fn by_name(&mut self, name: &str, is_secure: bool) -> Result<Passage, String> {
         let (peer, actor) = (self.visit.peer, self.actor());
         let (host, text) = (
             Target::Host { name: name.into(), port: peer.port() },
@@ -66,7 +66,7 @@ impl Case<'_> {
     }
 
     /// For a client that gives no name.
-    fn to_address(&mut self, greeting: &Greeting) -> Result<Passage, String> {
+    fn by_address(&mut self, greeting: &Greeting) -> Result<Passage, String> {
         let (port, names) = (self.visit.peer.port(), &self.visit.names);
         let is_web = WEB_PORTS.contains(&port);
         let is_proxy = || {

@@ -1,7 +1,7 @@
 //! What a scope's gateway needs from whoever starts its command, and the taking of it.
 
 use anyhow::{Context, ensure};
-use guard_policy::{Credential, Site};
+use guard_policy::{Credential, Site, Stack};
 use guard_protocol::gateway::{Authority, Delivery, Equipment, Needs, Secret};
 
 use crate::operations::names;
@@ -34,11 +34,23 @@ pub fn started_by(state: &State, uid: u32, serial: u32) -> anyhow::Result<u32> {
     launch.filter(|it| it.uid == uid).map(|_| serial).context("no such agent of yours is running")
 }
 
-pub fn needs(state: &State, serial: u32, mut peers: Vec<String>) -> anyhow::Result<Needs> {
+pub fn needs(state: &State, serial: u32, peers: Vec<String>) -> anyhow::Result<Needs> {
+    let scope = &state.scopes[serial];
+    let inherited = authorities(state, serial).flat_map(|it| &it.sites);
+    let inherited = scope.path.is_some().then(|| inherited.collect());
+    let is_equipped = state.gateways.equipment(serial).is_some();
+    Ok(Needs { is_equipped, ..needs_of(serial, &scope.stack, inherited, peers)? })
+}
+
+/// Only a subagent has `inherited`: the sites that its tools already trust the gateway for.
+pub fn needs_of(
+    serial: u32,
+    stack: &Stack,
+    inherited: Option<Vec<&Site>>,
+    mut peers: Vec<String>,
+) -> anyhow::Result<Needs> {
     ensure!(peers.len() <= MAX_PEERS, "the settings have logins for over {MAX_PEERS} hosts");
-    let (stack, is_agent) = (&state.scopes[serial].stack, state.scopes[serial].path.is_none());
-    let inherited =
-        Vec::from_iter(authorities(state, serial).filter(|_| !is_agent).flat_map(|it| &it.sites));
+    let (is_agent, inherited) = (inherited.is_none(), inherited.unwrap_or_default());
     let is_new = |site: &&Site| !inherited.contains(site);
     let sites = stack.sites_with_subagents().into_iter().filter(is_new).cloned().collect();
     let credentials = if is_agent { stack.credentials().to_vec() } else { Vec::new() };
@@ -48,7 +60,7 @@ pub fn needs(state: &State, serial: u32, mut peers: Vec<String>) -> anyhow::Resu
     Ok(Needs {
         serial,
         has_gateway: stack.needs_gateway(),
-        is_equipped: state.gateways.equipment(serial).is_some(),
+        is_equipped: false,
         sites,
         credentials,
         reached: peers,

@@ -69,8 +69,9 @@ function createRow({ id, op, target, allow }) {
     allowing.hidden = !isOffered || isAllowed;
     // A command with a secret in it is offered as a wider pattern.
     const wider = op === "command" && allow?.endsWith(" *") && `Allow covers ${allow}`;
+    const lasts = `Allow lasts until you revoke it${op === "read" ? ", and shows any token there" : ""}`;
     if (isAllowed) explain(advice, "Allowed now, for this agent in this workspace.", "allow");
-    else if (isOffered) explain(advice, facts(wider, "Allow lasts until you revoke it"), "faint");
+    else if (isOffered) explain(advice, facts(wider, lasts), "faint");
     else explain(advice, facts(row.advice, row.reference), "faint");
   };
   return [make("li", "row", text, allowing), update];
