@@ -1,4 +1,4 @@
-//! `agent-guard internal engine STEM`: the guarded process that starts Docker for its first client.
+//! `agent-guard internal engine STORES`: the guarded process that starts Docker for its first client.
 //!
 //! Its standard input is the user namespace, and its parent is about to become the agent.
 
@@ -33,8 +33,8 @@ pub fn lock(store: &Path) -> io::Result<Option<File>> {
 }
 
 /// Docker can't share a store, so each further run in a workspace at one time has another.
-fn take_store(stem: &str) -> anyhow::Result<(PathBuf, File)> {
-    for store in (0..).map(|number| PathBuf::from(format!("{stem}-{number}"))) {
+fn take_store(stores: &Path) -> anyhow::Result<(PathBuf, File)> {
+    for store in (0..).map(|number| stores.join(format!("{number}"))) {
         fs::create_dir_all(&store).with_context(|| store.display().to_string())?;
         if let Some(lock) = lock(&store)? {
             return Ok((store, lock));
@@ -123,9 +123,9 @@ fn serve(
 }
 
 /// Prints the pid of the process that stays, and its store.
-pub fn run(stem: &str) -> anyhow::Result<()> {
+pub fn run(stores: &Path) -> anyhow::Result<()> {
     let (agent, namespace) = (Process::open(parent_id())?, stdin().as_fd().try_clone_to_owned()?);
-    let (store, _lock) = take_store(stem)?;
+    let (store, _lock) = take_store(stores)?;
     let socket = store.join("docker.sock");
     let _ = fs::remove_file(&socket);
     let listener = UnixListener::bind(&socket).with_context(|| socket.display().to_string())?;

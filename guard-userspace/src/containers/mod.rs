@@ -12,13 +12,13 @@ pub mod runtime;
 use std::fs;
 use std::io::{self, PipeReader, PipeWriter, Read, Write};
 use std::os::fd::{AsFd, OwnedFd};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::sync::Once;
 use std::time::Duration;
 
 use anyhow::{Context as _, ensure};
-use guard_policy::personal::CONTAINERS;
+use guard_policy::CONTAINERS;
 use guard_policy::text::warn;
 use guard_protocol::paths::TRUST;
 use guard_sys::process::Process;
@@ -41,7 +41,7 @@ const PATH: &str = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
 /// How long `run` waits for the engine to end.
 const END_TIME: Timespec = Timespec { tv_sec: 120, tv_nsec: 0 };
 
-fn find(program: &str) -> Option<std::path::PathBuf> {
+fn find(program: &str) -> Option<PathBuf> {
     std::env::split_paths(PATH).map(|it| it.join(program)).find(|it| it.is_file())
 }
 
@@ -86,8 +86,12 @@ pub fn gain_subordinate_ids(home: &Path) {
 /// Removes the images and volumes of all engines that aren't running, and gives the number of those that are.
 pub fn clean(home: &Path) -> anyhow::Result<usize> {
     let mut busy = 0;
-    for store in fs::read_dir(home.join(CONTAINERS)).into_iter().flatten() {
-        let store = store?.path();
+    // An agent can make a link in the place of its project's directory.
+    let directories = |parent: PathBuf| {
+        let entries = fs::read_dir(parent).into_iter().flatten().flatten();
+        entries.filter(|it| it.file_type().is_ok_and(|it| it.is_dir())).map(|it| it.path())
+    };
+    for store in directories(home.join(CONTAINERS)).flat_map(directories) {
         match engine::lock(&store)? {
             Some(_lock) => {
                 fs::remove_dir_all(&store).with_context(|| store.display().to_string())?
@@ -103,8 +107,7 @@ pub struct Engine {
     namespace: OwnedFd,
     /// The command's process tells the engine's pid.
     pid: (PipeReader, PipeWriter),
-    /// The start of its store's path.
-    stem: std::path::PathBuf,
+    stores: PathBuf,
 }
 
 impl Engine {
@@ -123,14 +126,12 @@ impl Engine {
             user.uid != 0 && is_on_host,
             "containers are for an ordinary user, outside any user namespace"
         );
-        let stores = context.home.join(CONTAINERS);
+        let stores = context.containers().context("containers need a workspace")?;
         as_user(user.uid, user.gid, || fs::create_dir_all(&stores))?
             .with_context(|| stores.display().to_string())?;
-        let place = context.main_workspace.as_ref().or(context.workspace.as_ref());
-        let stem = stores.join(hex::encode(&guard_policy::digest(&place)[..4]));
         let pid = io::pipe()?;
         rustix::io::ioctl_fionbio(&pid.0, true)?;
-        Ok(Self { namespace: subordinate::namespace(&user, Mapping::AsRoot)?, pid, stem })
+        Ok(Self { namespace: subordinate::namespace(&user, Mapping::AsRoot)?, pid, stores })
     }
 
     /// For the guarded process that is about to become `command`. The engine gets none of its secrets.
@@ -141,7 +142,7 @@ impl Engine {
         let mut engine = Command::new(std::env::current_exe()?);
         engine
             .args(["internal", "engine"])
-            .arg(&self.stem)
+            .arg(&self.stores)
             .env_clear()
             .envs(trust)
             .env("PATH", PATH);

@@ -38,7 +38,9 @@ fn broker() -> anyhow::Result<()> {
 
 pub fn run(words: &[String]) -> anyhow::Result<()> {
     match words {
-        [role, stem] if role == "engine" => return crate::containers::engine::run(stem),
+        [role, stores] if role == "engine" => {
+            return crate::containers::engine::run(stores.as_ref());
+        }
         [role, store, rest @ ..] if role == "runtime" => {
             return crate::containers::runtime::run(store, rest);
         }

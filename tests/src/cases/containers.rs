@@ -78,7 +78,7 @@ impl Drop for Machine {
         println!(
             "{}",
             sh(
-                "cat /home/dev/.cache/agent-guard/containers/*/*.log 2>&1 | grep -v level=[iw] | tail | cut -c-400"
+                "cat /home/dev/.cache/agent-guard/containers/*/*/*.log 2>&1 | grep -v level=[iw] | tail | cut -c-400"
             )
         );
     }
@@ -265,7 +265,11 @@ fn changes_name_the_container_and_are_undone_and_nothing_is_left() {
     web.served();
     agent.sh(&format!("docker run --rm {IMAGE} true")).ok();
     assert_eq!(web.served(), [""; 0], "the image stays");
-    as_person("agent-guard clean; rmdir ~/.cache/agent-guard/containers");
+    let mut stranger = agent.clone();
+    stranger.workspace = scratch.mkdir("~/other");
+    let own = agent.sh("echo ${DOCKER_HOST#unix://}").ok().stdout.replace("docker.sock\n", "");
+    stranger.sh(&format!("{DENIED}; denied ls {own}; denied touch {own}client")).ok();
+    as_person("agent-guard clean; rmdir ~/.cache/agent-guard/containers/*");
 }
 
 /// The code blocks of docs/containers.md under this heading.

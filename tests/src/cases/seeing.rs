@@ -63,7 +63,7 @@ fn settings_are_offered_with_a_warning_of_their_token() {
     scratch.write("~/.config/new/settings", "token = hunter2");
     Agent::new(&scratch)
         .sh("cat ~/.npmrc ~/.config/new/settings")
-        .says("it holds a token, so tools get a copy without that; to allow it")
+        .says("it may hold credentials")
         .says("with any token there: agent-guard allow --everywhere");
 }
 

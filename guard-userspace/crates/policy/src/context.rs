@@ -3,6 +3,10 @@
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+/// Below a home directory: the images and volumes of the agents' container engines.
+pub const CONTAINERS: &str = ".cache/agent-guard/containers";
 
 /// The user and the workspace that a policy is resolved for.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -30,6 +34,13 @@ impl Context {
             .unwrap_or(git_dir)
             .parent()
             .filter(|it| !self.home.starts_with(it))
+    }
+
+    /// Holds the stores of this project's container engines.
+    pub fn containers(&self) -> Option<PathBuf> {
+        let project = self.main_workspace.as_ref().or(self.workspace.as_ref())?;
+        let name = hex::encode(&Sha256::digest(project.as_os_str().as_encoded_bytes())[..8]);
+        Some(self.home.join(CONTAINERS).join(name))
     }
 
     /// What to tell the user if the workspace's `.git` file was not believed.

@@ -84,7 +84,7 @@ mod tests;
 pub use addition::Addition;
 pub use boundary::Boundary;
 pub use compile::compile;
-pub use context::Context;
+pub use context::{CONTAINERS, Context};
 pub use credentials::{Credential, SecretSource};
 pub use decide::{Decision, HostRule};
 pub use digest::digest;

@@ -11,8 +11,6 @@ pub const DIRECTORY: &str = ".config/agent-guard";
 pub const STATE: &str = ".local/state/agent-guard";
 /// Below a home directory: the agents' own caches, one directory for each tool.
 pub const STORES: &str = ".cache/agent-guard/stores";
-/// The images and volumes of the agents' container engines.
-pub const CONTAINERS: &str = ".cache/agent-guard/containers";
 /// Below the home directory: itself, and what holds the files of many programs.
 pub const SHARED: [&str; 6] = ["", ".cache", ".config", ".local", ".local/share", ".local/state"];
 

@@ -30,7 +30,7 @@ impl Resolved {
     pub fn recording_changes(&self, context: &Context) -> Self {
         let own = [context.workspace.as_deref(), context.git_common_dir.as_deref()];
         let in_scratch = |path: &&Path| SCRATCH.iter().any(|it| path.starts_with(it));
-        let images = self.containers_rule().map(|_| context.home.join(crate::personal::CONTAINERS));
+        let images = self.containers_rule().and_then(|_| context.containers());
         let mut policy = self.clone();
         for key in [Key::Write, Key::Delete] {
             let empty =

@@ -77,7 +77,8 @@ fn watch_offers_a_pattern() {
     let terminal = Terminal::start("/", "agent-guard approvals watch");
     terminal.see("Waiting for requests");
     let job = Job::sh(&agent, "mkdir -p one; mkdir -p two");
-    terminal.see("[p] always `mkdir -p *`");
+    terminal.see("its pattern: mkdir -p *");
+    terminal.see("[p] always its pattern");
     terminal.press(&["p"]);
     terminal.see("allowed and remembered: command mkdir -p *");
     job.finish().ok();

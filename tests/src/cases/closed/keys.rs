@@ -30,9 +30,10 @@ fn each_harness_is_told_which_keys_to_withhold() {
         says(&agent, "claude", &format!("{token}; . $CLAUDE_ENV_FILE; {token}")),
         "one-\n-set\n"
     );
+    // The gateway has the key.
     assert_eq!(
-        says(&agent, "codex", "echo $* $OPENAI_API_KEY $GH_TOKEN"),
-        "--config=shell_environment_policy.set.OPENAI_API_KEY=\"\" --config=features.shell_snapshot=false task two\n"
+        says(&agent, "codex", "echo $* ${OPENAI_API_KEY:0:10} $GH_TOKEN"),
+        "--config=shell_environment_policy.set.OPENAI_API_KEY=\"\" --config=features.shell_snapshot=false task agentguard\n"
     );
     assert_eq!(says(&agent, "copilot", "echo $*"), "--secret-env-vars=GH_TOKEN task\n");
     assert_eq!(says(&agent.flags(&["--with", "gh"]), "copilot", "echo $*"), "task\n");

@@ -87,6 +87,12 @@ fn a_harnesss_key_is_for_its_own_process() {
         web.take().iter().map(|it| format!("{} {}", it.uri().path(), header(it, "x-api-key"))),
     );
     assert_eq!(sent, ["/own sk-ant-api03-hunter2hunter2hunter2hunter2", "/child "]);
+
+    let agent =
+        Agent::new(&scratch).named_policy("claude").env("ANTHROPIC_API_KEY", "hunter2hunter2");
+    let by_address = own.replace("a.test", "127.0.0.1");
+    agent.env("ANTHROPIC_BASE_URL", "http://127.0.0.1:7443").sh(&by_address).ok();
+    assert_eq!(header(&web.take()[0], "x-api-key"), "hunter2hunter2");
 }
 
 fn a_registrys_token_reads_once_its_host_is_allowed() {

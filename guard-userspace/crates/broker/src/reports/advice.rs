@@ -82,12 +82,6 @@ impl Refusal<'_> {
                         "to allow it, with any token there: agent-guard allow --everywhere read {path}"
                     ));
                 }
-                let copied = self.scopes.discovery_of(self.serial).is_some_and(|found| {
-                    found.replacements.iter().any(|it| !it.is_cache && it.original == event.target)
-                });
-                if let Some(advice) = event.advice.as_mut().filter(|_| copied && key == Key::Read) {
-                    advice.insert_str(0, "it holds a token, so tools get a copy without that; ");
-                }
             }
             Ok(None) => {}
             Err(obstacle) => event.advice = Some(obstacle),

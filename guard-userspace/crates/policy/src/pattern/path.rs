@@ -80,9 +80,9 @@ impl PathGlob {
         let (base, rest) = if let Some(variable) = text.strip_prefix("${") {
             variables.take(variable)?
         } else if let Some(rest) = text.strip_prefix('~') {
-            (Some(variables.home()?), rest)
+            (Some(variables.home()?.into()), rest)
         } else if text.starts_with('/') || text.starts_with("**/") {
-            (Some(Path::new("/")), text)
+            (Some("/".into()), text)
         } else {
             return Err(not_absolute(text));
         };
@@ -95,7 +95,7 @@ impl PathGlob {
             None if rest.ends_with('/') => (rest, End::Directory),
             None => (rest, End::Any),
         };
-        let mut names = base.map(literals).unwrap_or_default();
+        let mut names = base.as_deref().map(literals).unwrap_or_default();
         for name in rest.split('/').filter(|name| !name.is_empty()) {
             names.push(Name::parse(name)?);
         }

@@ -1,6 +1,6 @@
 //! The variables that a pattern may have.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -59,8 +59,8 @@ pub enum Variables<'a> {
 }
 
 impl<'a> Variables<'a> {
-    const NAMES: [&'static str; 5] =
-        ["workspace", "repository", "git_dir", "git_common_dir", "git_pointer"];
+    const NAMES: [&'static str; 6] =
+        ["workspace", "repository", "git_dir", "git_common_dir", "git_pointer", "containers"];
 
     pub(super) fn home(self) -> Result<&'a Path, Error> {
         match self {
@@ -72,7 +72,7 @@ impl<'a> Variables<'a> {
 
     /// Reads `NAME}` from the start of `text`, and returns its value and the rest.
     /// No value means that the pattern matches nothing.
-    pub(super) fn take(self, text: &str) -> Result<(Option<&'a Path>, &str), Error> {
+    pub(super) fn take(self, text: &str) -> Result<(Option<PathBuf>, &str), Error> {
         let (name, rest) =
             text.split_once('}').ok_or_else(|| Error::new("`${` is never closed"))?;
         let Some(index) = Self::NAMES.iter().position(|known| *known == name) else {
@@ -93,13 +93,14 @@ impl<'a> Variables<'a> {
                 error.choose_from(name, &Self::NAMES)
             });
         };
-        let Self::Of(context) = self else { return Ok((Some(self.home()?), rest)) };
+        let Self::Of(context) = self else { return Ok((Some(self.home()?.into()), rest)) };
         if context.workspace.is_none() {
             return Err(Error::no_workspace(name));
         }
         let Context { workspace, git_dir, git_common_dir, git_pointer, .. } = context;
         let [workspace, git_dir, common, pointer] =
             [workspace, git_dir, git_common_dir, git_pointer].map(Option::as_deref);
-        Ok(([workspace, context.repository(), git_dir, common, pointer][index], rest))
+        let paths = [workspace, context.repository(), git_dir, common, pointer];
+        Ok((paths.get(index).map_or_else(|| context.containers(), |it| it.map(Into::into)), rest))
     }
 }

@@ -42,7 +42,7 @@ impl Words {
                 }
                 '$' if rest.starts_with('{') => {
                     let (Some(value), rest) = variables.take(&rest[1..])? else { return Ok(None) };
-                    pieces.extend(literal(value));
+                    pieces.extend(literal(&value));
                     chars = rest.chars();
                 }
                 _ => pieces::push_char(&mut pieces, c),
