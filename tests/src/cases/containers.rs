@@ -87,7 +87,7 @@ impl Drop for Machine {
 fn setup() -> (Web, Scratch, Agent, Machine) {
     // What udev would do.
     sh(&format!(
-        "modprobe -a tun fuse; chmod 666 /dev/fuse /dev/net/tun; ip address replace {ADDRESS} dev lo
+        "modprobe -qa tun fuse || true; chmod 666 /dev/fuse /dev/net/tun; ip address replace {ADDRESS} dev lo
         ip link add out up type veth; ip address add 203.0.113.2/24 dev out; ip route add default via 203.0.113.1"
     ));
     let mut web = Web::at(ADDRESS, &["registry.test", "a.test", "b.test", "evil.test"], registry());

@@ -13,7 +13,7 @@ cases!(
     no_agent_starts_in_a_workspace_that_cannot_be_recorded,
     a_user_without_a_home_runs_quietly_and_gains_nothing_by_a_link,
     a_dead_mount_on_path_or_in_the_workspace_stops_no_run,
-    gh_gets_its_settings_and_its_token_only_on_request,
+    gh_gets_its_settings_and_a_placeholder_only_on_request,
 );
 
 const TOOL: &str = "#!/bin/sh\ncat \"$(dirname \"$(readlink -f \"$0\")\")/../$1\"\n";
@@ -251,10 +251,10 @@ fn a_dead_mount_on_path_or_in_the_workspace_stops_no_run() {
     late.ok().says("ran").says("/home/dev/tools/bin gives no answer");
 }
 
-fn gh_gets_its_settings_and_its_token_only_on_request() {
+fn gh_gets_its_settings_and_a_placeholder_only_on_request() {
     let (scratch, agent) = developer();
     by_hand(&scratch, "gh config set editor my-editor");
-    scratch.write("~/.config/gh/hosts.yml", "git.test:\n    user: dev\n    oauth_token: hunter2\n");
+    scratch.write("~/.config/gh/hosts.yml", "github.com:\n    user: dev\n    oauth_token: hunter2hunter2\n");
     works(&agent, "gh --version; gh config get editor").says("gh version").says("my-editor");
     refused(
         &agent,
@@ -264,5 +264,5 @@ fn gh_gets_its_settings_and_its_token_only_on_request() {
             "touch $GH_CONFIG_DIR/config.yml",
         ],
     );
-    works(&agent.flags(&["--with", "gh"]), "gh auth token -h git.test").says("hunter2");
+    works(&agent.flags(&["--with", "gh"]), "gh auth token").says("agentguard").never_says("hunter2");
 }
