@@ -31,7 +31,8 @@ pub fn report(tree: &Tree) -> Result<()> {
         return Ok(());
     }
     succeed(
-        Command::new("sh").args(["-ec", "modprobe -qa tun fuse || true; chmod 666 /dev/fuse /dev/net/tun"]),
+        Command::new("sh")
+            .args(["-ec", "modprobe -qa tun fuse || true; chmod 666 /dev/fuse /dev/net/tun"]),
     )?;
     tree.shell("mkdir containers; tar -C /usr/bin -cf containers/box.tar busybox")?;
     let unshare =

@@ -84,7 +84,9 @@ impl Scene {
         let denials = Vec::from_iter(
             events
                 .iter()
-                .map(|it| format!("{} {}", it.process.as_deref().unwrap_or_default(), it.target)),
+                .map(|it| format!("{} {}", it.process.as_deref().unwrap_or_default(), it.target))
+                // The gateway's name for it, if that has a key for the model.
+                .map(|it| it.replace("localhost:", "127.0.0.1:")),
         );
         events
             .iter()

@@ -254,7 +254,10 @@ fn a_dead_mount_on_path_or_in_the_workspace_stops_no_run() {
 fn gh_gets_its_settings_and_a_placeholder_only_on_request() {
     let (scratch, agent) = developer();
     by_hand(&scratch, "gh config set editor my-editor");
-    scratch.write("~/.config/gh/hosts.yml", "github.com:\n    user: dev\n    oauth_token: hunter2hunter2\n");
+    scratch.write(
+        "~/.config/gh/hosts.yml",
+        "github.com:\n    user: dev\n    oauth_token: hunter2hunter2\n",
+    );
     works(&agent, "gh --version; gh config get editor").says("gh version").says("my-editor");
     refused(
         &agent,
@@ -264,5 +267,7 @@ fn gh_gets_its_settings_and_a_placeholder_only_on_request() {
             "touch $GH_CONFIG_DIR/config.yml",
         ],
     );
-    works(&agent.flags(&["--with", "gh"]), "gh auth token").says("agentguard").never_says("hunter2");
+    works(&agent.flags(&["--with", "gh"]), "gh auth token")
+        .says("agentguard")
+        .never_says("hunter2");
 }
