@@ -15,6 +15,48 @@ log_in() {
     "${LOGIN[@]}" "$@"
 }
 
+a_logins_token_is_sent_but_never_seen() {
+    local output
+    openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=api -addext subjectAltName=DNS:localhost \
+        -keyout /run/api.key -out /etc/ssl/api.pem 2>/dev/null
+    systemd-run --quiet --unit api -p StandardOutput=truncate:/run/api.log python3 -uc '
+import http.server as web, ssl
+class Api(web.BaseHTTPRequestHandler):
+    def do_GET(self): print(self.path, self.headers["authorization"]); self.send_response(204); self.end_headers()
+server, tls = web.HTTPServer(("127.0.0.1", 7443), Api), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+tls.load_cert_chain("/etc/ssl/api.pem", "/run/api.key")
+server.socket = tls.wrap_socket(server.socket, server_side=True); server.serve_forever()'
+    eventually curl -fsSk https://localhost:7443/ready
+    printf 'version = 1\nallow.request = ["GET https://localhost:7443/open"]\ncredentials.API_TOKEN.hosts = ["localhost:7443"]\n' >/srv/api.toml
+    # shellcheck disable=SC2016 # The agent's shell expands it.
+    output=$(log_in 'mkdir -p api && cd api && SSL_CERT_FILE=/etc/ssl/api.pem API_TOKEN=hunter2hunter2 agent-guard run --with /srv/api.toml -- \
+        bash -c "env; curl -sS --oauth2-bearer \$API_TOKEN https://localhost:7443/{open,closed}"' 2>&1)
+    systemctl stop api
+    contains "$output" 'deny request GET https://localhost:7443/closed'
+    [[ $output != *hunter2* ]]
+    equals "$(grep '^/[oc]' /run/api.log)" '/open Bearer hunter2hunter2'
+}
+
+containers_work_from_a_login() {
+    local output
+    systemctl start systemd-resolved
+    mv /etc/resolv.conf /run/resolv.conf.kept && ln -s /run/systemd/resolve/stub-resolv.conf /etc/resolv.conf
+    echo 198.51.100.1 site.test >>/etc/hosts
+    ip address replace 198.51.100.1/32 dev lo
+    systemd-run --quiet --unit site busybox httpd -fp 198.51.100.1:8080 -h /srv
+    printf 'version = 1\nallow.connect = ["site.test:8080"]\n' >/srv/site.toml
+    # shellcheck disable=SC2016 # The agent's shell expands it.
+    output=$(log_in 'mkdir -p box && cd box && echo key >.env && agent-guard run --with containers,/srv/site.toml -- bash -c "
+        tar -C /usr/bin -c busybox | docker import - box
+        docker run --name reader -v \$PWD:/w box /busybox sh -c \"wget -qO /w/page site.test:8080/secret; cat /w/.env\""
+        cat page; agent-guard undo --yes; ls page' 2>&1) || true
+    systemctl stop site systemd-resolved
+    mv /run/resolv.conf.kept /etc/resolv.conf
+    contains "$output" 'deny read /home/dev/box/.env [bash/reader]'
+    contains "$output" hunter2
+    contains "$output" "cannot access 'page'"
+}
+
 a_login_is_guarded() {
     local output
     output=$(log_in 'mkdir -p app && cd app && echo key >.env && touch ~/thesis &&

@@ -242,7 +242,8 @@ fn changes_name_the_container_and_are_undone_and_nothing_is_left() {
         || sh("pgrep -l 'docker|containerd|pasta|passt|fuse-overlayfs|guard-engine|httpd' || true");
     let script = format!(
         "{WAIT}; at first; chmod 777 .
-        docker run --name writer --user 999 -v $PWD:/w -w /w {IMAGE} sh -c 'umask 77; rm notes; echo theirs >notes; mkdir data; echo rows >data/table'
+        docker run --name writer --user 999 -v $PWD:/w -w /w {IMAGE} sh -c 'umask 77; rm notes; echo theirs >notes; mkdir data; echo rows >data/table
+            mkdir .vscode; echo planted >.vscode/tasks.json'
         docker run -d {IMAGE} httpd -f; at running"
     );
     let job = Job::sh(&agent, &script);
@@ -251,7 +252,8 @@ fn changes_name_the_container_and_are_undone_and_nothing_is_left() {
     step(&scratch, "first", "running.reached");
     assert!(left().contains("httpd"));
     scratch.write("running", "");
-    job.finish().ok();
+    job.finish().ok().says("set aside");
+    assert!(!scratch.exists(".vscode/tasks.json"));
     assert_eq!(left(), "");
 
     let as_person = |script| shell(DEV, script).current_dir(&scratch.workspace).ran().ok();

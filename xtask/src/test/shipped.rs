@@ -14,8 +14,11 @@ use crate::{host, released};
 /// It installs the package over the last release.
 const UPGRADE: &str = "the_released_builds_agents_survive_the_upgrade";
 
+/// It needs the image of `GUARD_TEST_SLOW`.
+const SLOW: &str = "containers_work_from_a_login";
+
 /// They run in this order. The last removes the package.
-const CHECKS: [&str; 17] = [
+const CHECKS: [&str; 19] = [
     UPGRADE,
     "installing_starts_the_service",
     "the_unit_is_hardened",
@@ -23,6 +26,8 @@ const CHECKS: [&str; 17] = [
     "host_name_rules_work_under_the_unit",
     "telegram_releases_a_held_command_under_the_unit",
     "a_login_is_guarded",
+    "a_logins_token_is_sent_but_never_seen",
+    SLOW,
     "a_shim_inside_a_logins_agent_starts_no_second_guard",
     "the_limits_of_a_unit_hold",
     "stopping_a_unit_ends_its_agents",
@@ -38,11 +43,13 @@ const CHECKS: [&str; 17] = [
 pub fn job(args: &Args, kernel: Kernel, extent: Extent) -> Job<'_> {
     Box::new(move || {
         let wanted = CHECKS.into_iter().filter(|name| args.matches(&format!("shipped::{name}")));
-        let checks = Vec::from_iter(wanted);
-        if checks.is_empty() || extent < Extent::Whole {
-            return Ok(Tally { ignored: checks.len(), ..Tally::default() });
-        }
-        run(args, kernel, &checks)
+        let has_docker = Vm::new(kernel).is_slow && kernel.suite() == "trixie";
+        let (checks, ignored): (Vec<_>, Vec<_>) =
+            wanted.partition(|it| extent >= Extent::Whole && (has_docker || *it != SLOW));
+        let mut tally =
+            if checks.is_empty() { Tally::default() } else { run(args, kernel, &checks)? };
+        tally.ignored += ignored.len();
+        Ok(tally)
     })
 }
 

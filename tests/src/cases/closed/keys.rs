@@ -36,7 +36,8 @@ fn each_harness_is_told_which_keys_to_withhold() {
         "--config=shell_environment_policy.set.OPENAI_API_KEY=\"\" --config=features.shell_snapshot=false task agentguard\n"
     );
     assert_eq!(says(&agent, "copilot", "echo $*"), "--secret-env-vars=GH_TOKEN task\n");
-    assert_eq!(says(&agent.flags(&["--with", "gh"]), "copilot", "echo $*"), "task\n");
+    let with_gh = agent.flags(&["--with", "gh"]);
+    assert_eq!(says(&with_gh, "copilot", "echo $* ${GH_TOKEN:0:10}"), "task agentguard\n");
 }
 
 fn a_harness_whose_key_cannot_be_withheld_does_not_start() {

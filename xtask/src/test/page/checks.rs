@@ -259,19 +259,22 @@ fn what_root_chose_only_root_allows_and_new_denials_go_on_top(scene: &mut Scene)
 }
 
 fn changes_are_shown_however_a_run_ends(scene: &mut Scene) -> Result<()> {
-    let later = |name| format!(": >done; {WAIT_FOR_GO}; rm go done; : >made-{name}");
+    let later = |name| {
+        format!(": >made-before-{name}; until [ -e /run/{name} ]; do sleep 1; done; : >made-{name}")
+    };
     let five = r#"for n in {1..5}; do sub s$n sh -c "echo $n >>made-by-five"; done"#;
     scene.agent("outlived", &format!("{five}; ({}) &", later("late")))?;
     // The process that keeps the checkpoint has another name.
-    scene.until("test -e done && ! pgrep -u dev -x agent-guard && touch go")?;
-    scene.browser.see("#runs", "outlived 2 changes")?;
+    scene.until("test -e made-before-late && ! pgrep -u dev -x agent-guard && touch /run/late")?;
+    scene.browser.see("#runs", "outlived 3 changes")?;
 
     scene.agent("killed", &format!("setsid -w bash -c \"{}\"", later("unwatched")))?;
-    scene.until("test -e done && pkill -KILL -o -u dev -x agent-guard && touch go")?;
-    scene.browser.see("#runs", "killed 1 change")?;
+    scene.until("test -e made-before-unwatched && pkill -KILL -o -u dev -x agent-guard && touch /run/unwatched")?;
+    scene.browser.see("#runs", "killed 2 changes")?;
 
     scene.agent("unheard", &later("unheard"))?;
-    scene.until("test -e done && systemctl stop agent-guard && touch go")?;
+    scene
+        .until("test -e made-before-unheard && systemctl stop agent-guard && touch /run/unheard")?;
     scene.until(
         "test -e made-unheard && ! pgrep -u dev -x agent-guard && systemctl start agent-guard",
     )?;
@@ -279,7 +282,7 @@ fn changes_are_shown_however_a_run_ends(scene: &mut Scene) -> Result<()> {
         "as_dev env -C /home/dev/app bash -c 'for n in {1..10}; do agent-guard run -- true; done'",
     )?;
     scene.sign_in("env")?;
-    scene.browser.see("#runs", "unheard 1 change")?;
+    scene.browser.see("#runs", "unheard 2 changes")?;
     scene
         .browser
         .eval("document.querySelectorAll('#runs details').forEach(it => it.open = true)")?;
