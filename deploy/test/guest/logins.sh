@@ -46,7 +46,7 @@ containers_work_from_a_login() {
     systemd-run --quiet --unit site busybox httpd -fp 198.51.100.1:8080 -h /srv
     printf 'version = 1\nallow.connect = ["site.test:8080"]\n' >/srv/site.toml
     # shellcheck disable=SC2016 # The agent's shell expands it.
-    output=$(log_in 'mkdir -p box && cd box && echo key >.env && agent-guard run --with containers,/srv/site.toml -- bash -c "
+    output=$(log_in 'mkdir -p box && cd box && echo key >.env && timeout 400 agent-guard run --with containers,/srv/site.toml -- bash -c "
         tar -C /usr/bin -c busybox | docker import - box
         docker run --name reader -v \$PWD:/w box /busybox sh -c \"wget -qO /w/page site.test:8080/secret; cat /w/.env\""
         cat page; agent-guard undo --yes; ls page' 2>&1) || true

@@ -20,7 +20,7 @@ use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 pub const NAME: &CStr = c"guard-engine";
 /// What the engine's network has for its name server. pasta passes that on.
 const NAME_SERVER: &str = "10.0.2.3";
-const NETWORK: &str = "--config-net --ipv4-only --address 10.0.2.100 --netmask 24 --gateway 10.0.2.2 --no-map-gw \
+const NETWORK: &str = "--config-net --ns-ifname tap0 --ipv4-only --address 10.0.2.100 --netmask 24 --gateway 10.0.2.2 --no-map-gw \
     --tcp-ports auto --udp-ports auto --tcp-ns none --udp-ns none --quiet";
 
 /// `None` if an engine is using the store.

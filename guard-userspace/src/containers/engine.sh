@@ -39,9 +39,11 @@ read -r _
 LISTEN_FDS=1 sh -c 'LISTEN_PID=$$ exec "$@"' sh dockerd --host fd:// --rootless --config-file /run/daemon.json \
     --data-root "$store/data" --storage-driver fuse-overlayfs --log-level warn >&2 &
 docker=$!
-exec 3<&-
-# While it waits for this, the shell reaps every orphan.
-cat >/dev/null
-docker ps --all --quiet | xargs --no-run-if-empty docker rm --force --volumes >&2 || true
-kill "$docker"
+exec 3<&- 4<&0
+{
+    cat <&4 >/dev/null
+    docker ps --all --quiet | xargs --no-run-if-empty docker rm --force --volumes >&2 || true
+    kill "$docker"
+} &
+# Meanwhile the shell reaps every orphan. If Docker fails, its clients are refused from here on.
 wait "$docker"

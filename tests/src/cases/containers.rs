@@ -267,6 +267,8 @@ fn changes_name_the_container_and_are_undone_and_nothing_is_left() {
     web.served();
     agent.sh(&format!("docker run --rm {IMAGE} true")).ok();
     assert_eq!(web.served(), [""; 0], "the image stays");
+    let broken = "store=${DOCKER_HOST#unix://}; cd ${store%/*}; mv data kept; touch data; docker ps || echo refused; rm data; mv kept data";
+    agent.sh(broken).ok().says("refused");
     let mut stranger = agent.clone();
     stranger.workspace = scratch.mkdir("~/other");
     let own = agent.sh("echo ${DOCKER_HOST#unix://}").ok().stdout.replace("docker.sock\n", "");

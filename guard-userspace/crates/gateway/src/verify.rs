@@ -68,7 +68,10 @@ impl ServerCertVerifier for Verifier {
     reason = "it lacks post-quantum key exchange, but the other provider is a large C library"
 )]
 pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
-    rustls::crypto::ring::default_provider().into()
+    let mut provider = rustls::crypto::ring::default_provider();
+    // It would begin with P-384, which takes ten times as long.
+    provider.kx_groups.sort_by_key(|it| it.name() != rustls::NamedGroup::X25519);
+    provider.into()
 }
 
 /// Without a `bundle` it trusts what the machine does.

@@ -49,9 +49,9 @@ fn serve(request: &Seen) -> Reply {
 /// Prints the time of a connection that carries a ClientHello there and the first of the answer back.
 pub fn time_connections(proxy: Option<u16>) -> Result<()> {
     #[expect(deprecated, reason = "it is the provider that the workspace has")]
-    let builder = rustls::ClientConfig::builder_with_provider(
-        rustls::crypto::ring::default_provider().into(),
-    );
+    let mut provider = rustls::crypto::ring::default_provider();
+    provider.kx_groups.retain(|it| it.name() == rustls::NamedGroup::X25519);
+    let builder = rustls::ClientConfig::builder_with_provider(provider.into());
     let builder = builder.with_safe_default_protocol_versions()?;
     let mut config =
         builder.with_root_certificates(rustls::RootCertStore::empty()).with_no_client_auth();

@@ -23,6 +23,12 @@ pub fn save(uid: u32, summary: &RunSummary) -> anyhow::Result<()> {
     )?)
 }
 
+/// Those who may have one.
+pub fn users() -> impl Iterator<Item = u32> {
+    let directories = newest_first(Path::new(JOURNALS)).into_iter();
+    directories.filter_map(|(.., path)| path.file_name()?.to_str()?.parse().ok())
+}
+
 /// Those that `uid` may see.
 pub fn newest(uid: u32) -> Vec<RunSummary> {
     let users = newest_first(Path::new(JOURNALS)).into_iter().map(|it| it.2);

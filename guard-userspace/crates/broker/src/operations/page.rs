@@ -31,6 +31,7 @@ async fn denials(broker: &'static Broker, uid: u32, query: Query) -> anyhow::Res
             row.approval = broker.approvals.covering(&row.event);
         }
         let uids = denials.actors.iter().map(|actor| actor.uid).chain(broker.approvals.users());
+        let uids = uids.chain((uid == 0).then(summaries::users).into_iter().flatten());
         for other in uids.filter(|_| uid == 0) {
             let name = || User::with_uid(other).map_or(format!("uid {other}"), |user| user.name);
             reader.users.entry(other).or_insert_with(name);
