@@ -97,11 +97,15 @@ impl WebServer {
         (params.is_ca, params.key_usages) =
             (IsCa::Ca(BasicConstraints::Unconstrained), vec![KeyUsagePurpose::KeyCertSign]);
         params.distinguished_name.push(DnType::CommonName, "the tests' CA");
-        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let issuer = CertifiedIssuer::self_signed(
+            params,
+            KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap(),
+        )
+        .unwrap();
         let mut params =
             CertificateParams::new(Vec::from_iter(names.iter().map(|it| it.to_string()))).unwrap();
         params.use_authority_key_identifier_extension = true;
-        let key = KeyPair::generate().unwrap();
+        let key = KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap();
         let own = params.signed_by(&key, &issuer).unwrap();
 
         #[expect(deprecated, reason = "it is the provider that the workspace has")]

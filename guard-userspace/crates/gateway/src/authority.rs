@@ -20,6 +20,11 @@ const DAY: Duration = Duration::from_secs(24 * 60 * 60);
 /// Hosts' certificates that are kept.
 const MAX_KEPT: usize = 256;
 
+/// rcgen would choose P-384, which makes a handshake many times slower.
+fn new_key() -> Result<KeyPair, rcgen::Error> {
+    KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 fn params(name: &str, days: u32) -> CertificateParams {
     let (mut params, now) = (CertificateParams::default(), std::time::SystemTime::now());
     (params.not_before, params.not_after) = ((now - DAY).into(), (now + days * DAY).into());
@@ -45,7 +50,7 @@ fn constraints(sites: &[Site]) -> NameConstraints {
 
 /// Makes a CA, and its certificate.
 pub fn create(sites: Vec<Site>) -> anyhow::Result<(Authority, CertificateDer<'static>)> {
-    let key = KeyPair::generate()?;
+    let key = new_key()?;
     // Tools find an issuer by its name, so a subagent's must differ from its parent's.
     let name =
         format!("agent-guard {}", hex::encode(&guard_policy::digest(&key.public_key_raw())[..8]));
@@ -62,8 +67,7 @@ pub fn create(sites: Vec<Site>) -> anyhow::Result<(Authority, CertificateDer<'st
 
 fn issue(authority: &Authority, host: &str) -> anyhow::Result<ServerConfig> {
     let issuers_key = KeyPair::try_from(BASE64_STANDARD.decode(&authority.key.0)?)?;
-    let (issuer, key) =
-        (Issuer::new(params(&authority.name, 0), issuers_key), KeyPair::generate()?);
+    let (issuer, key) = (Issuer::new(params(&authority.name, 0), issuers_key), new_key()?);
     // OpenSSL would hold a common name that looks like a host's against the constraints.
     let (mut params, addresses) = (params("agent-guard gateway", 390), fixed_addresses(host));
     if addresses.len() != 1 {
