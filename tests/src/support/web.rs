@@ -109,9 +109,10 @@ impl WebServer {
         let own = params.signed_by(&key, &issuer).unwrap();
 
         #[expect(deprecated, reason = "it is the provider that the workspace has")]
-        let builder = rustls::ServerConfig::builder_with_provider(
-            rustls::crypto::ring::default_provider().into(),
-        );
+        let mut provider = rustls::crypto::ring::default_provider();
+        // rustls would insist on this slow one, which the usual servers don't.
+        provider.kx_groups.retain(|it| it.name() != rustls::NamedGroup::secp384r1);
+        let builder = rustls::ServerConfig::builder_with_provider(provider.into());
         let builder = builder.with_safe_default_protocol_versions().unwrap().with_no_client_auth();
         let mut config = builder
             .with_single_cert(vec![own.into()], key.serialize_der().try_into().unwrap())

@@ -79,7 +79,10 @@ fn issue(authority: &Authority, host: &str) -> anyhow::Result<ServerConfig> {
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
     let chain = vec![params.signed_by(&key, &issuer)?.into()];
     let key = PrivatePkcs8KeyDer::from(key.serialize_der());
-    Ok(ServerConfig::builder_with_provider(crate::verify::provider())
+    let mut provider = crate::verify::provider();
+    // As a server, rustls has every client that knows P-384 start again with that.
+    provider.kx_groups.retain(|it| it.name() != rustls::NamedGroup::secp384r1);
+    Ok(ServerConfig::builder_with_provider(provider.into())
         .with_safe_default_protocol_versions()?
         .with_no_client_auth()
         .with_single_cert(chain, key.into())?)

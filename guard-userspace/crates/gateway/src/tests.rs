@@ -8,12 +8,12 @@ use rustls::{ClientConfig, ClientConnection, RootCertStore};
 
 use crate::greeting::{Start, classify};
 use crate::secrets::{self, Scrubber};
-use crate::{fuzz, git, graphql, verify};
+use crate::{authority, fuzz, git, graphql, verify};
 
 const ID: &str = "0123456789012345678901234567890123456789";
 
 fn hello(name: &'static str) -> Vec<u8> {
-    let builder = ClientConfig::builder_with_provider(verify::provider());
+    let builder = ClientConfig::builder_with_provider(verify::provider().into());
     let builder = builder.with_safe_default_protocol_versions().unwrap();
     let mut config = builder.with_root_certificates(RootCertStore::empty()).with_no_client_auth();
     (config.alpn_protocols, config.max_fragment_size) = (vec![b"x".into(), b"h2".into()], Some(64));
@@ -51,6 +51,16 @@ fn a_server_name_is_found_however_the_hello_is_cut() {
         Start::Greeting(Greeting::NoServerName { offers_http: true }, h2)
     );
     assert_eq!(classify(b"\x16\x03\x01\x00\x04\x01\x00\x00\x00"), Start::Malformed);
+}
+
+#[test]
+fn a_clients_first_key_share_is_taken() {
+    let (authority, _) = authority::create(Vec::new()).unwrap();
+    let config = authority::Certificates::default().config(&authority, "a.test").unwrap();
+    let mut server = rustls::ServerConnection::new(config.into()).unwrap();
+    server.read_tls(&mut &hello("a.test")[..]).unwrap();
+    server.process_new_packets().unwrap();
+    assert_eq!(server.handshake_kind(), Some(rustls::HandshakeKind::Full));
 }
 
 #[test]

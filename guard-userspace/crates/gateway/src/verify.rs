@@ -67,11 +67,11 @@ impl ServerCertVerifier for Verifier {
     deprecated,
     reason = "it lacks post-quantum key exchange, but the other provider is a large C library"
 )]
-pub fn provider() -> Arc<rustls::crypto::CryptoProvider> {
+pub fn provider() -> rustls::crypto::CryptoProvider {
     let mut provider = rustls::crypto::ring::default_provider();
     // It would begin with P-384, which takes ten times as long.
     provider.kx_groups.sort_by_key(|it| it.name() != rustls::NamedGroup::X25519);
-    provider.into()
+    provider
 }
 
 /// Without a `bundle` it trusts what the machine does.
@@ -82,9 +82,11 @@ pub fn config(bundle: Option<PathBuf>) -> anyhow::Result<ClientConfig> {
     };
     let mut roots = RootCertStore::empty();
     roots.add_parsable_certificates(trusted.iter().cloned());
-    let chains = WebPkiServerVerifier::builder_with_provider(roots.into(), provider()).build()?;
+    let provider = Arc::new(provider());
+    let chains =
+        WebPkiServerVerifier::builder_with_provider(roots.into(), provider.clone()).build()?;
     let (builder, verifier) =
-        (ClientConfig::builder_with_provider(provider()), Verifier { chains, trusted });
+        (ClientConfig::builder_with_provider(provider), Verifier { chains, trusted });
     Ok(builder
         .with_safe_default_protocol_versions()?
         .dangerous()

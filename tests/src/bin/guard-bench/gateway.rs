@@ -105,7 +105,8 @@ impl Bench<'_> {
         }
         let trust = ["SSL_CERT_FILE", "NODE_EXTRA_CA_CERTS"]
             .map(|it| (it, format!("{WORKSPACE}/web/ca.pem")));
-        let output = command.envs(trust).args(["bash", "-ec", script]).output()?;
+        let output =
+            command.envs(trust).args(["bash", "-o", "pipefail", "-ec", script]).output()?;
         ensure!(output.status.success(), "{script}: {}", String::from_utf8_lossy(&output.stderr));
         Ok(String::from_utf8(output.stdout)?
             .split_whitespace()
@@ -114,12 +115,10 @@ impl Bench<'_> {
             .parse()?)
     }
 
-    /// The time of `work`, which is done once before to warm every cache.
-    fn timed(&self, rules: Option<&str>, work: &str) -> Result<f64> {
-        self.figure(
-            rules,
-            &format!("{work}; start=$(date +%s%N); {work}; echo $(($(date +%s%N) - start))"),
-        )
+    /// The least time of `work` in some rounds, of which the first warms every cache.
+    fn timed(&self, rules: Option<&str>, rounds: u32, work: &str) -> Result<f64> {
+        let round = format!("start=$(date +%s%N); {work}; echo $(($(date +%s%N) - start))");
+        self.figure(rules, &format!("(for n in {{1..{rounds}}}; do {round}; done) | sort -rn"))
     }
 
     /// The time of one more request on a connection that is open.
@@ -127,6 +126,7 @@ impl Bench<'_> {
         let get = |count| {
             self.timed(
                 rules,
+                6,
                 &format!(
                     "curl -fsS --http1.1 {options} 'https://{HOST}:{PORT}/a[1-{count}]' >/dev/null"
                 ),
@@ -218,8 +218,8 @@ fn measure(tree: &Tree) -> Result<()> {
         "cd $(mktemp -dp {WORKSPACE}/web); echo {{}} >package.json
         npm install --silent --no-audit --no-fund --no-update-notifier --cache cache --registry https://{HOST}:{PORT} p{{1..{PACKAGES}}}"
     );
-    let direct = bench.timed(None, &install)?;
-    let share = 100.0 * (bench.timed(get, &install)? / direct - 1.0);
+    let direct = bench.timed(None, 3, &install)?;
+    let share = 100.0 * (bench.timed(get, 3, &install)? / direct - 1.0);
     println!(
         "| `npm install`, {PACKAGES} packages, decrypted | {:.0}M | {share:+.1}% | |",
         direct / 1e6
