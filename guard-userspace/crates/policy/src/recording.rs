@@ -31,7 +31,7 @@ impl Resolved {
         let own = [context.workspace.as_deref(), context.git_common_dir.as_deref()];
         let in_scratch = |path: &&Path| SCRATCH.iter().any(|it| path.starts_with(it));
         let images = self.containers_rule().and_then(|_| context.containers());
-        let mut policy = self.clone();
+        let mut lists = Vec::new();
         for key in [Key::Write, Key::Delete] {
             let empty =
                 List { role: Role::Record, ..List::new(Tier::Deny, key, "checkpoint".into()) };
@@ -39,11 +39,11 @@ impl Resolved {
                 trees([Path::new("/")]),
                 trees(SCRATCH.map(Path::new).into_iter().chain(images.as_deref())),
             );
-            policy.recorded.push(List { rules, exceptions, ..empty.clone() });
+            lists.push(List { rules, exceptions, ..empty.clone() });
             let rules = trees(own.into_iter().flatten().filter(in_scratch));
-            policy.recorded.push(List { rules, ..empty });
+            lists.push(List { rules, ..empty });
         }
-        policy
+        self.also_watching(Vec::new(), lists)
     }
 }
 

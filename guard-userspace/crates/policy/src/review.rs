@@ -67,7 +67,7 @@ impl Resolved {
 
     /// This policy, with the project's policy files and these patterns under review too.
     pub fn reviewing(&self, context: &Context, patterns: &[String]) -> Result<Self, Error> {
-        let mut policy = self.clone();
+        let mut lists = Vec::new();
         let own = context.workspace.as_ref().map(|_| format!("${{workspace}}/**/{PROJECT_FILE}/!"));
         for (file, patterns) in [
             ("the guard itself", own.as_slice()),
@@ -84,9 +84,9 @@ impl Resolved {
                 rules,
                 ..List::new(Tier::Deny, Key::Write, file.into())
             };
-            policy.reviewed.extend((!list.rules.is_empty()).then_some(list));
+            lists.extend((!list.rules.is_empty()).then_some(list));
         }
-        Ok(policy)
+        Ok(self.also_watching(lists, Vec::new()))
     }
 
     /// This policy for a layer that can't hold files: it asks instead, unless one of `holding` has

@@ -350,6 +350,18 @@ impl Resolved {
         self.json.keep(self);
     }
 
+    /// A copy with more lists under `[review]` and `[record]`. Each launch makes one, so its digest is
+    /// worked out from this one's, if that is known.
+    pub(crate) fn also_watching(&self, reviewed: Vec<List>, recorded: Vec<List>) -> Self {
+        let mut policy = self.clone();
+        if self.has_digest() {
+            policy.digest.0 = digest(&(self, &reviewed, &recorded)).into();
+        }
+        policy.reviewed.extend(reviewed);
+        policy.recorded.extend(recorded);
+        policy
+    }
+
     /// Whether its digest has been worked out.
     pub fn has_digest(&self) -> bool {
         self.digest.0.get().is_some()

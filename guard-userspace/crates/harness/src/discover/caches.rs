@@ -119,14 +119,13 @@ pub fn stores(
 ) -> Vec<Store> {
     let context = Context { home: home.to_owned(), ..Context::default() };
     let mut findings = Findings { discovery: Discovery::of_env(env), ..Findings::default() };
-    let is_used = |tool: &&Tool| {
-        let store = store_of(&context, tool).display().to_string();
-        let leads_there = |rest: &str| rest.is_empty() || rest.starts_with(['/', ' ']);
-        variables.iter().any(|(_, value)| value.split(&store).skip(1).any(leads_there))
-    };
+    let top = format!("{}/", home.join(STORES).display());
+    let below = variables.iter().flat_map(|(_, value)| value.split(&top).skip(1));
+    let used = Vec::from_iter(below.filter_map(|it| it.split(['/', ' ']).next()));
     let store = |tool: &'static Tool| {
         let cache = locate(&findings, &context, tool).map(|(cache, _)| cache).filter(|cache| {
-            let holds = |it| home.join(it).starts_with(real_path(cache));
+            let real = real_path(cache);
+            let holds = |it| home.join(it).starts_with(&real);
             Exposed::of(&context).planted_link(cache).is_none() && !SHARED.into_iter().any(holds)
         });
         let lists = [tool.shared, tool.settings, tool.secrets].into_iter().flatten().copied();
@@ -145,5 +144,5 @@ pub fn stores(
         };
         Store { tool, settings: files.into_iter().filter_map(link).collect(), cache }
     };
-    TOOLS.iter().filter(is_used).map(store).collect()
+    TOOLS.iter().filter(|it| used.contains(&it.name)).map(store).collect()
 }
