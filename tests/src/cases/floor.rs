@@ -225,8 +225,9 @@ fn the_guards_own_files_cannot_be_changed() {
     let daemon = Daemon::own();
     let config = daemon.write("config.toml", "");
     let (_scratch, _agent, mut pair) = start(ROOT);
-    fs::create_dir_all("/var/lib/agent-guard").unwrap();
-    for file in [&config, EVENT_LOG] {
+    // The first denial makes the log.
+    for file in [&config, EVENT_LOG, "/var/log/agent-guard/trail.jsonl"] {
+        wait_until(file, || fs::exists(file).unwrap());
         pair.refuses(Call::Open(file.into(), libc::O_WRONLY), REFUSED);
     }
     for dir in [
