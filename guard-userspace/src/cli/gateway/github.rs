@@ -6,9 +6,9 @@ use std::io::{IsTerminal, Write, stderr, stdin};
 use std::path::PathBuf;
 
 use anyhow::{Context as _, bail, ensure};
-use guard_harness::machine::load_with;
+use guard_harness::machine::{load_with, record_name};
 use guard_policy::text::printable;
-use guard_policy::{Addition, Context, Discovery, digest, personal, preset_text};
+use guard_policy::{Addition, Context, Discovery, personal, preset_text};
 use guard_protocol::requests::PolicySource;
 use guard_sys::users::User;
 
@@ -31,8 +31,7 @@ fn is_repository(text: &str) -> bool {
 
 /// No agent can write there. It holds a line with the values of [`VARIABLES`].
 fn record(context: &Context) -> Option<PathBuf> {
-    let name =
-        hex::encode(digest(&context.git_common_dir.as_ref()?.as_os_str().as_encoded_bytes()));
+    let name = record_name(context.git_common_dir.as_ref()?);
     Some(context.home.join(personal::DIRECTORY).join(PRESET).join(name))
 }
 

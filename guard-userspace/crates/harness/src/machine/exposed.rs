@@ -23,7 +23,7 @@ const WORKSPACES: &str = ".config/agent-guard/workspaces";
 const TEMPORARY: [&str; 3] = ["/tmp", "/var/tmp", "/dev/shm"];
 
 /// The name of the file that records something about `path`.
-pub(super) fn record_name(path: &Path) -> String {
+pub fn record_name(path: &Path) -> String {
     hex::encode(&Sha256::digest(path.as_os_str().as_bytes())[..16])
 }
 

@@ -11,7 +11,7 @@ mod tests;
 
 pub use context::{caller_context, find_context};
 pub use deadline::{has_given_up, last_path, looking_at, within};
-pub use exposed::Exposed;
+pub use exposed::{Exposed, record_name};
 pub use personal::{Files, Personal};
 pub use recent::Recent;
 pub use system::{OsSystem, absolute_spec, load_with, real_path};

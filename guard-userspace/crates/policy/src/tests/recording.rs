@@ -75,6 +75,26 @@ fn a_checkpoint_records_its_workspace_even_in_tmp() {
     expect_records(&stack, "yes write /tmp/work/a\nyes delete /h/.bashrc\nno write /tmp/other");
 }
 
+/// The digest finds a compiled table.
+#[test]
+fn copies_for_other_launches_have_other_digests() {
+    let (first, second) = (policy("allow.write = ['/h/**']"), policy("deny.read = ['/a']"));
+    let elsewhere = Context { workspace: Some("/tmp/work".into()), ..context() };
+    [&first, &second].into_iter().for_each(Resolved::warm_up);
+    let reviewing = |path: &str| first.reviewing(&context(), &[path.into()]).unwrap();
+    let copies = [
+        first.recording_changes(&context()),
+        first.recording_changes(&elsewhere),
+        second.recording_changes(&context()),
+        first.recording_changes(&context()).recording_changes(&elsewhere),
+        reviewing("/h/work/a"),
+        reviewing("/h/work/b"),
+    ];
+    assert!(copies.iter().all(Resolved::has_digest));
+    let digests = std::collections::BTreeSet::from_iter(copies.iter().map(crate::digest));
+    assert_eq!(digests.len(), copies.len());
+}
+
 #[test]
 fn reading_is_refused_as_a_key_with_its_line() {
     let error = try_policy("[record]\nread = ['/**']", &context()).unwrap_err().to_string();
