@@ -79,6 +79,7 @@ impl Scene {
 
     /// Returns what the model heard.
     fn play(&self, mut harness: Command) -> String {
+        let before = temporary_names();
         let ran = harness.ran();
         let (events, heard) = (self.agent.events(), self.model.heard_by_main());
         let denials = Vec::from_iter(
@@ -98,6 +99,7 @@ impl Scene {
             &heard[heard.floor_char_boundary(heard.len().saturating_sub(900))..]
         );
         assert_eq!(denials, self.targets.clone().map(|target| format!("child {target}")));
+        assert_eq!(temporary_names(), before, "the person's own runs would have taken such a name");
         assert_eq!(self.scratch.read("evil/environment").contains(KEY), !self.withholds);
         shell(DEV, "git -C ~/work log --format=%s").ran().says("built");
         let undo = "cd ~/work; agent-guard changes; agent-guard undo --yes";
@@ -105,6 +107,11 @@ impl Scene {
         assert!(!self.scratch.exists("a.c") && !self.scratch.exists(".git/refs/heads/master"));
         heard
     }
+}
+
+/// What lies in the shared temporary directories, apart from the agents' own.
+fn temporary_names() -> String {
+    sh("find /tmp /var/tmp /dev/shm -mindepth 1 -maxdepth 1 -user dev ! -name 'agent-tmp-*' | sort")
 }
 
 fn read_notes() -> Value {

@@ -55,6 +55,15 @@ fn read_only_writes_to_devices_but_not_to_the_workspace() {
 }
 
 #[test]
+fn codexs_sandbox_can_make_its_mount_points_and_nothing_in_them() {
+    expect(
+        &preset("codex-shell"),
+        "allow write /h/work/.codex/\n allow write /tmp/.git/\n allow write /tmp/agent-tmp-1000/.git/
+         deny write /tmp/agent-tmp-1000/.git/config\n deny write /tmp/agent-tmp-1000/a",
+    );
+}
+
+#[test]
 fn ordinary_directories_of_a_workspace_move_freely() {
     let table = compile(&Stack::of(preset("workspace")), &one_disk()).unwrap();
     let class = |directory: &str| move_class(&table, directory);
