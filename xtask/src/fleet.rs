@@ -139,7 +139,8 @@ fn rollout(lab: &Lab, hosts: &mut [Host; 2], report: &Report) -> Result<()> {
             ];
             report.in_guest(host, &checks)
         } else {
-            report.check("the_role_rolls_back", || role::rolls_back(lab, host))
+            report.check("the_role_rolls_back", || role::rolls_back(lab, host))?;
+            report.check("the_role_requires_the_guard", || role::requires_the_guard(lab, host))
         }
     })
 }

@@ -19,6 +19,13 @@ status 7
 hunter2"
 }
 
+a_required_agent_starts_only_by_its_shim() {
+    cp /usr/bin/printenv /usr/local/bin/claude
+    fails as_dev /usr/local/bin/claude
+    equals "$(as_dev bash --login -ic 'claude AGENT_GUARD_AGENT' 2>/dev/null)" claude
+    rm /usr/local/bin/claude
+}
+
 only_unguarded_agents_are_counted() {
     cp /usr/bin/sleep /srv/work/claude
     guarded counted -- ./claude infinity &>/dev/null &

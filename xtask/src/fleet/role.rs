@@ -102,6 +102,12 @@ pub fn rolls_back(lab: &Lab, host: &Host) -> Result<()> {
     host.check("secret_is denied")
 }
 
+pub fn requires_the_guard(lab: &Lab, host: &Host) -> Result<()> {
+    let play = Play::run(lab, &[host], &policy()?, json!({"agent_guard_require": ["claude"]}))?;
+    ensure!(play.succeeded, "{}", play.output);
+    host.check("a_required_agent_starts_only_by_its_shim")
+}
+
 pub fn restores_refused_settings(lab: &Lab, host: &Host) -> Result<()> {
     let read = || host.shell("cat /etc/agent-guard/config.toml");
     let before = read()?;
