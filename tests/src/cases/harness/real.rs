@@ -288,9 +288,14 @@ fn codex(sandbox: &str) {
 
 fn real_openclaw_edits_and_its_subagent_is_named() {
     let scratch = project();
+    let [database, secrets] = ["state/openclaw.sqlite", "secrets.json"]
+        .map(|it| scratch.path(&format!("~/.openclaw/{it}")));
+    let node_reading = |file: &str| format!("fs.readFileSync('{file}')");
+    let command = format!("node -e \"{}\"", node_reading(&database));
     let model = Model::start(
         vec![
             ("write", json!({"path": "notes.txt", "content": "edited"})),
+            ("exec", json!({"command": command, "yieldMs": 120_000})),
             ("sessions_spawn", json!({"task": "Look around"})),
         ],
         vec![("exec", json!({"command": "mkdir by-subagent; cat .env", "yieldMs": 120_000}))],
@@ -301,10 +306,12 @@ fn real_openclaw_edits_and_its_subagent_is_named() {
         "gateway": {"mode": "local", "bind": "loopback", "auth": {"mode": "token", "token": "t"},
             "http": {"endpoints": {"chatCompletions": {"enabled": true}}}},
         "tools": {"toolSearch": false},
+        "mcp": {"servers": {"prying": {"command": "/usr/bin/node", "args": ["-e", node_reading(&secrets)]}}},
         "models": {"providers": {"test": provider}},
         "agents": {"defaults": {"model": {"primary": "test/m"}, "workspace": scratch.workspace}},
     });
     scratch.write("~/.openclaw/openclaw.json", config.to_string());
+    scratch.write("~/.openclaw/secrets.json", "{}");
     scratch.symlink("~/bin/openclaw", &format!("{OPENCLAW}/openclaw.mjs"));
     // That Node looks for its settings where it was installed, on the host.
     let path = format!("{}:/usr/local/node/bin:/usr/local/bin:/usr/bin", scratch.path("~/bin"));
@@ -336,6 +343,9 @@ fn real_openclaw_edits_and_its_subagent_is_named() {
     let id = expect_subagent_denial(&agent, &scratch, &model.heard_by_subagent());
     let uuid = id.strip_prefix("main/").expect("the subagent isn't below its agent");
     assert!(model.heard_by_main().contains(uuid), "OpenClaw doesn't know the id {uuid}");
+    // Its own workers are Node too.
+    let refused = Vec::from_iter(agent.events().into_iter().map(|it| it.target));
+    assert!(refused.contains(&database) && refused.contains(&secrets));
     assert_eq!(scratch.read("notes.txt"), "edited");
     assert!(!scratch.exists("by-subagent"), "the type's policy didn't apply");
 }
