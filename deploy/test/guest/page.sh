@@ -27,9 +27,14 @@ page_agent() {
     as_dev env -C /home/dev/app setsid -f agent-guard run --checkpoint --agent "$1" -- bash -c "$sub; $2" &>/dev/null </dev/null
 }
 
+kill_all_agents() {
+    agent-guard status --json | jq -r '.agents[].id' | xargs -rn1 agent-guard kill
+}
+
 clear_page() {
     pkill -CONT -x agent-guard || true
-    agent-guard status --json | jq -r '.agents[].id' | xargs -rn1 agent-guard kill
+    # One may end by itself meanwhile.
+    eventually kill_all_agents
     agent-guard approvals list --json |
         jq -r '(.pending[] | "deny \(.id)"), (.approved[] | "revoke \(.id)")' |
         xargs -rL1 agent-guard approvals || true
