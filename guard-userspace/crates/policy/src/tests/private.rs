@@ -29,7 +29,7 @@ fn except_gives_children_back_what_a_preset_keeps_from_them() {
 }
 
 #[test]
-fn every_harness_protects_the_others_settings_and_names_no_interpreter() {
+fn every_harness_protects_the_others_settings_and_only_openclaw_names_an_interpreter() {
     for Tool { name, .. } in Tool::harnesses() {
         let policy = policy(&format!("extends = ['{name}']"));
         expect(
@@ -39,9 +39,28 @@ fn every_harness_protects_the_others_settings_and_names_no_interpreter() {
              review write /h/work/.github/hooks/a.json\n review write /h/work/.openclaw/extensions/a\n allow write /h/work/.github/a.md",
         );
         for program in ["/usr/bin/node", "/usr/bin/bash", "/h/.local/bin/node", "/usr/bin/env"] {
-            assert!(!policy.names_program(&Target::file(program)), "{name}: {program}");
+            // `real_openclaw_…` shows that its commands and MCP servers are children all the same.
+            let is_named = *name == "openclaw" && program.ends_with("/node");
+            assert_eq!(policy.names_program(&Target::file(program)), is_named, "{name}: {program}");
         }
     }
+}
+
+#[test]
+fn no_node_that_a_child_can_replace_keeps_openclaws_rights() {
+    let table = compile(&Stack::of(policy("extends = ['openclaw']")), &one_disk()).unwrap();
+    let is_program = |path: String| {
+        field(&table, &keys(&Target::file(&path))[0], record::FLAGS) & record::PROGRAM != 0
+    };
+    let places = [
+        "/h/work",
+        "/tmp/a",
+        "/tmp/agent-tmp-1000",
+        "/h/.openclaw/workspace",
+        "/h/.cache/agent-guard/stores/npm",
+    ];
+    assert_eq!(places.map(|it| is_program(format!("{it}/bin/node"))), [false; 5]);
+    assert!(is_program("/usr/bin/node".into()));
 }
 
 #[test]
