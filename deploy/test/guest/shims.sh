@@ -20,10 +20,10 @@ hunter2"
 }
 
 a_required_agent_starts_only_by_its_shim() {
-    cp /usr/bin/printenv /usr/local/bin/claude
-    fails as_dev /usr/local/bin/claude
+    cp /usr/bin/printenv /usr/bin/claude
+    fails as_dev /usr/bin/claude
     equals "$(as_dev bash --login -ic 'claude AGENT_GUARD_AGENT' 2>/dev/null)" claude
-    rm /usr/local/bin/claude
+    rm /usr/bin/claude
 }
 
 only_unguarded_agents_are_counted() {
