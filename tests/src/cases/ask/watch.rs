@@ -79,10 +79,12 @@ fn watch_accepts_a_held_file_and_allows_a_denial() {
     wait_until("the release", || shell(DEV, "cat ~/work/.envrc").status().unwrap().success());
 
     answer(&terminal, "deny read /home/dev/work/notes", "y");
-    assert!(terminal.see("denials 0").contains("may now read /home/dev/work/notes"));
+    terminal.see("may now read /home/dev/work/notes");
+    terminal.see("denials 0");
     scratch.write("go", "");
     assert_eq!(job.finish().fails().stderr.matches("cat: notes:").count(), 1);
-    assert!(terminal.see("[2J").contains("denials 1"));
+    terminal.see("[2J");
+    terminal.see("denials 1");
     terminal.press(&["q"]);
     terminal.see("ended with 0");
 }
