@@ -107,7 +107,12 @@ export function steadily(change) {
   const before = new Map([...anchors, ...buttons()].map((element) => [element, top(element)]));
   change();
   const anchor = anchors.find((element) => element.checkVisibility());
-  if (anchor) scrollBy(0, top(anchor) - (before.get(anchor) ?? 0));
+  if (anchor) {
+    const wanted = scrollY + top(anchor) - (before.get(anchor) ?? 0);
+    // The page may end too soon to scroll that far.
+    document.documentElement.style.minHeight = wanted > 0 ? `${wanted + innerHeight}px` : "";
+    scrollTo(scrollX, wanted);
+  }
   for (const element of buttons()) {
     if (!(Math.abs(top(element) - (before.get(element) ?? NaN)) < 2))
       moved.set(element, performance.now());
